@@ -1,0 +1,36 @@
+"""Reinforcement learning on environments that crash and hang."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.api import evaluate, load_policy, start, train
+from asyncrl.errors import CheckpointError, ConfigError, RunFailed
+
+if TYPE_CHECKING:
+    from asyncrl.config import Config
+    from asyncrl.policy.saved import Policy
+    from asyncrl.run.run import Run
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "Policy",
+    "Run",
+    "RunFailed",
+    "evaluate",
+    "load_policy",
+    "start",
+    "train",
+]
+
+# Every child process imports this package, and most need neither pydantic nor torch.
+_ON_DEMAND = {"Config": "asyncrl.config", "Policy": "asyncrl.policy.saved", "Run": "asyncrl.run.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)

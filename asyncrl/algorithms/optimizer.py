@@ -1,0 +1,49 @@
+"""Adam with gradient clipping, over all parameters as one vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+_BETAS = (0.9, 0.999)
+_EPSILON = 1e-5
+
+
+class FlatAdam(nn.Module):
+    """Adam (Kingma and Ba, 2015). For small networks the cost is per tensor, so this keeps just one.
+
+    The parameters become views of that vector: build the optimiser after the model is on its device.
+    `torch.optim` would add a second of imports to every start.
+    """
+
+    steps: Tensor
+    mean: Tensor
+    square: Tensor
+
+    def __init__(self, parameters: Iterable[nn.Parameter], max_norm: float, heartbeat: Callable[[], None]) -> None:
+        super().__init__()
+        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._max_norm, self._heartbeat = max_norm, heartbeat
+        self._flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
+        for parameter, part in zip(self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True):
+            parameter.data = part.view(parameter.shape)
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros_like(self._flat))
+        self.register_buffer("square", torch.zeros_like(self._flat))
+
+    def step(self, loss: Tensor, lr: float) -> Tensor:
+        """Take one step down `loss`, and return the gradient's norm before clipping."""
+        gradients = torch.autograd.grad(loss, self._trained, allow_unused=True, materialize_grads=True)
+        gradient = torch.cat([part.reshape(-1) for part in gradients])
+        norm = torch.linalg.vector_norm(gradient)
+        gradient *= self._max_norm / norm.clamp(min=self._max_norm)
+        steps = int(self.steps.add_(1))
+        self.mean.lerp_(gradient, 1 - _BETAS[0])
+        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
+        root_bias = (1 - _BETAS[1] ** steps) ** 0.5
+        size = lr * root_bias / (1 - _BETAS[0] ** steps)
+        self._flat.addcdiv_(self.mean, self.square.sqrt().add_(_EPSILON * root_bias), value=-size)
+        self._heartbeat()
+        return norm

@@ -1,0 +1,44 @@
+"""Reward normalisation."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.algorithms.estimators import discounted_sums
+from asyncrl.models.normalizer import RunningMoments
+from asyncrl.rollout import Rollout
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running spread of the discounted return so far in each episode."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.moments = RunningMoments(1)
+        self._gamma = gamma
+        #: By env: its incarnation and the return of its unfinished episode. A rebuilt env starts from 0.
+        self._carried: dict[int, tuple[int, float]] = {}
+
+    def forward(self, rollout: Rollout[Tensor]) -> Tensor:
+        self.moments.update(self.running_returns(rollout).view(-1, 1))
+        # Where every return so far is the same, there is no spread, and their size is the only scale to go by.
+        scale = (self.moments.variance + 1e-4 * self.moments.mean.square() + 1e-16).rsqrt()
+        return (rollout.rewards * scale).clamp(-10.0, 10.0)
+
+    def running_returns(self, rollout: Rollout[Tensor]) -> Tensor:
+        """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]"""
+        goes_on = ~(rollout.terminated | rollout.truncated)
+        decay = self._gamma * torch.cat([torch.ones_like(goes_on[:1]), goes_on[:-1]]).float()
+        returns = discounted_sums(rollout.rewards.flip(0), decay.flip(0)).flip(0)
+        reach = decay.cumprod(0)
+        # One by one, because a batch may hold two successive columns of one env.
+        ends = zip((returns[-1] * goes_on[-1]).tolist(), (reach[-1] * goes_on[-1]).tolist(), strict=True)
+        carried = []
+        for env, incarnation, (own, kept) in zip(
+            rollout.envs.tolist(), rollout.incarnations.tolist(), ends, strict=True
+        ):
+            known, before = self._carried.get(env, (None, 0.0))
+            carried.append(before if known == incarnation else 0.0)
+            self._carried[env] = (incarnation, own + kept * carried[-1])
+        return returns + reach * returns.new_tensor(carried)

@@ -1,0 +1,157 @@
+"""The Python interface. Importing it is quick: each function loads what it needs when it is called."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncrl.config.sources import Settings, Target
+    from asyncrl.policy.saved import Policy
+    from asyncrl.run.run import Run
+
+Folder = str | os.PathLike[str]
+
+
+def start(
+    target: Target | None = None,
+    *,
+    dir: Folder | None = None,
+    resume: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> AbstractAsyncContextManager[Run]:
+    """Run inside the caller's event loop, for the length of an `async with`. Leaving it checkpoints and stops.
+
+    `target` is an env id, a YAML file, a callable that builds the env, or a `Config`. The other keywords are the
+    top-level config keys. `progress` shows the run on stderr.
+    """
+
+    def read() -> Settings:
+        from asyncrl.config.sources import from_keywords, from_target, merge
+
+        return merge({} if target is None else from_target(target), from_keywords(settings))
+
+    return launch(read, dir, resume, progress=progress, standalone=False)
+
+
+def train(
+    target: Target | None = None,
+    *,
+    dir: Folder | None = None,
+    resume: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Like `start`, but block until the run ends and return its last status. An interrupt checkpoints first."""
+
+    async def whole_run() -> dict[str, Any]:
+        async with start(target, dir=dir, resume=resume, progress=progress, **settings) as run:
+            return await run.wait()
+
+    return _block_on(whole_run)
+
+
+def evaluate(
+    dir: Folder,
+    target: Target | None = None,
+    *,
+    episodes: int | None = None,
+    sample: bool = False,
+    best: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Play whole episodes with a run's latest or best checkpoint, in a supervised process, and return the scores.
+
+    It imports the env that the checkpoint names. `target` replaces that env; a lambda has to be passed again.
+    """
+    from asyncrl.config.sources import from_keywords, from_target, merge
+    from asyncrl.display.text import print_event
+    from asyncrl.run import standalone
+
+    changes = merge({} if target is None else from_target(target), from_keywords(settings))
+    if episodes is not None:
+        changes = merge(changes, {"eval": {"episodes": episodes}})
+    return _block_on(lambda: standalone.evaluate(Path(dir), changes, best=best, sample=sample, listener=print_event))
+
+
+def load_policy(
+    dir: Folder, *, best: bool = False, trust_code: bool = False, encoder: str | Callable[..., Any] | None = None
+) -> Policy:
+    """The policy in a run directory or a checkpoint file, on the CPU.
+
+    No code from the checkpoint runs, except that `trust_code` allows importing the `model.encoder` that it names.
+    `encoder` supplies that callable directly.
+    """
+    import warnings
+
+    from asyncrl import checkpoints
+    from asyncrl.policy.saved import Policy
+
+    checkpoint, damaged = checkpoints.find(Path(dir), best=best)
+    for problem in damaged.values():
+        warnings.warn(f"{problem}. The previous checkpoint is used.", stacklevel=2)
+    return Policy(checkpoint, trust_code=trust_code, encoder=encoder)
+
+
+@asynccontextmanager
+async def launch(
+    settings: Callable[[], Settings], folder: Folder | None, resume: bool, *, progress: bool, standalone: bool
+) -> AsyncIterator[Run]:
+    """What `start` and the command line share. A `standalone` run serves HTTP by default and prints its failure."""
+    await _import("asyncrl.run.opening")
+    from asyncrl.run.opening import open_run
+
+    @asynccontextmanager
+    async def front_ends(run: Run) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if standalone if run.config.http.enabled == "auto" else run.config.http.enabled:
+                await stack.enter_async_context((await _import("asyncrl.http.server")).serving(run))
+            if progress:
+                display = await _import("asyncrl.display.progress")
+                await stack.enter_async_context(display.showing(run, report_failure=standalone))
+            yield
+
+    async with open_run(settings, None if folder is None else Path(folder), resume, front_ends) as run:
+        yield run
+
+
+async def _import(name: str) -> Any:
+    """Import on a thread: it takes long enough to stall the caller's loop."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        return await asyncio.get_running_loop().run_in_executor(thread, importlib.import_module, name)
+
+
+def _block_on(work: Callable[[], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
+    """Run a coroutine on a thread with a loop of its own, since a notebook's thread already has one running."""
+    import asyncio
+    import threading
+
+    loop = asyncio.new_event_loop()
+    task, ended = loop.create_task(work()), threading.Event()
+
+    def drive() -> None:
+        with closing(loop):
+            loop.run_until_complete(asyncio.wait([task]))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        ended.set()
+
+    thread = threading.Thread(target=drive, name="asyncrl", daemon=True)
+    thread.start()
+    try:
+        while not ended.wait(0.2):
+            pass
+    except BaseException:
+        with suppress(RuntimeError):  # the loop has just closed
+            loop.call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    thread.join()
+    return task.result()

@@ -1,0 +1,91 @@
+"""Checkpoint files: a zip of `meta.json` and `state.pt`. Finding and verifying one needs no torch."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import CheckpointError
+from asyncrl.files import replacing
+
+FORMAT = 1
+FOLDER = "checkpoints"
+BEST = "best.ckpt"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`meta` holds the config, spaces and progress; `state` is tensors, as `torch.save` writes them."""
+
+    path: Path
+    meta: dict[str, Any]
+    state: bytes
+
+    def write(self) -> None:
+        with replacing(self.path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("meta.json"), json.dumps({**self.meta, "format": FORMAT}))
+            archive.writestr(zipfile.ZipInfo("state.pt"), self.state)
+
+
+def path_for(folder: Path, steps: int) -> Path:
+    return folder / f"step-{steps:012d}.ckpt"
+
+
+def listing(folder: Path) -> list[Path]:
+    """The periodic checkpoints, newest first."""
+    return sorted(folder.glob("step-*.ckpt"), reverse=True)
+
+
+def prune(folder: Path, keep: int) -> None:
+    for path in listing(folder)[keep:]:
+        path.unlink()
+
+
+def read(path: Path) -> Checkpoint:
+    """Read one file. The zip's checksums reveal damage anywhere in it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            meta, state = json.loads(archive.read("meta.json")), archive.read("state.pt")
+        version = meta["format"]
+    except (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}") from None
+    if version != FORMAT:
+        raise NewerFormat(f"{path} has format {version}, and this asyncrl reads format {FORMAT}. Upgrade asyncrl.")
+    return Checkpoint(path, meta, state)
+
+
+def newest(folder: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest checkpoint that loads, if there are any, and what is wrong with each newer one."""
+    damaged: dict[Path, str] = {}
+    for path in listing(folder):
+        try:
+            return read(path), damaged
+        except NewerFormat:
+            raise
+        except CheckpointError as error:
+            damaged[path] = str(error)
+    if damaged:
+        raise CheckpointError("No checkpoint loads:\n  " + "\n  ".join(damaged.values()))
+    return None, damaged
+
+
+def find(path: Path, *, best: bool = False) -> tuple[Checkpoint, dict[Path, str]]:
+    """The checkpoint that a user means by `path`, a run directory or a file, and the damaged ones passed over."""
+    if path.is_file():
+        return read(path), {}
+    if best:
+        if not (path / FOLDER / BEST).exists():
+            raise CheckpointError(f"{path} has no best checkpoint. A run keeps one when eval.every_steps is set.")
+        return read(path / FOLDER / BEST), {}
+    checkpoint, damaged = newest(path / FOLDER)
+    if checkpoint is None:
+        raise CheckpointError(f"{path} holds no checkpoint.")
+    return checkpoint, damaged
+
+
+class NewerFormat(CheckpointError):
+    """Not damage: falling back to an older checkpoint would throw good work away."""

@@ -1,0 +1,23 @@
+"""The command line. Only here are signals handled, the loop chosen and exit codes set."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+
+def main() -> None:
+    # Until a run installs its own handlers, there is nothing to save: leave quietly, with the usual code.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+    from asyncrl.cli.commands import commands
+    from asyncrl.display.text import printable
+    from asyncrl.errors import CheckpointError, ConfigError, RunFailed
+    from asyncrl.run.stored import Unreachable
+
+    try:
+        commands(prog_name="asyncrl")
+    except (ConfigError, CheckpointError, RunFailed, Unreachable) as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

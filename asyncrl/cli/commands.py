@@ -1,0 +1,107 @@
+"""The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from asyncrl import api
+from asyncrl.display import text
+from asyncrl.errors.frames import format_stack
+from asyncrl.run import stored
+
+if TYPE_CHECKING:
+    from asyncrl.config.sources import Settings
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_AS_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="asyncrl", message="%(prog)s %(version)s")
+def commands() -> None:
+    """Train reinforcement-learning agents on environments that crash and hang.
+
+    \b
+      asyncrl run CartPole-v1 total_steps=100000 --dir runs/first
+      asyncrl eval runs/first
+    """
+
+
+@commands.command()
+@click.argument("words", nargs=-1, metavar="TARGET [KEY=VALUE]...")
+@click.option("--dir", "folder", type=Path, help="The run directory. By default a new one under ./runs.")
+@click.option("--resume", is_flag=True, help="Continue the run in --dir, or start it if it has no checkpoint.")
+def run(words: tuple[str, ...], folder: Path | None, resume: bool) -> None:
+    """Train an agent.
+
+    TARGET is a YAML file, an env id, module:EnvId, module:callable or path/to/file.py:callable.
+
+    \b
+      asyncrl run LunarLander-v3 algo.lr=3e-4 total_steps=2e6
+      asyncrl run my_env.py:MyEnv env.kwargs.size=5 workers.step_timeout_s=10
+      asyncrl run --resume --dir runs/first
+    """
+    from asyncrl.cli.running import run_to_end
+
+    if not resume and (not words or _is_setting(words[0])):
+        raise click.UsageError("Name an env or a config file, as in: asyncrl run CartPole-v1")
+    run_to_end(lambda: _settings(words), folder, resume)
+
+
+@commands.command()
+@click.argument("folder", metavar="[DIR]", required=False, type=_FOLDER)
+@_AS_JSON
+def status(folder: Path | None, as_json: bool) -> None:
+    """Show a run, live or ended. With no DIR, list the runs under ./runs."""
+    if folder is not None:
+        found = stored.read_status(folder)
+        return _result(json.dumps(found) if as_json else text.overview(found))
+    folders = sorted(path.parent for path in Path("runs").glob(f"**/{stored.RECORD}"))
+    statuses = [{**stored.read_status(path), "dir": str(path)} for path in folders]
+    return _result(json.dumps(statuses) if as_json else text.listing(statuses))
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+def stacks(folder: Path) -> None:
+    """Show where every process of a live run is, also one that is stuck in native code."""
+    _result("\n".join(map(format_stack, stored.request(folder, "GET", "/stacks")["processes"])))
+
+
+@commands.command("eval")
+@click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--episodes", type=click.IntRange(min=1), help="How many to play. By default the run's eval.episodes.")
+@click.option("--sample", is_flag=True, help="Draw actions as in training. By default the most likely is taken.")
+@click.option("--best", is_flag=True, help="Use the best checkpoint and not the latest.")
+@_AS_JSON
+def evaluate(path: Path, words: tuple[str, ...], episodes: int | None, sample: bool, best: bool, as_json: bool) -> None:
+    """Play whole episodes with a run's policy, and report the raw returns.
+
+    \b
+      asyncrl eval runs/first --episodes 50
+      asyncrl eval runs/first env.kwargs.size=9 --json
+    """
+    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, **_settings(words))
+    _result(json.dumps(result) if as_json else f"Step {result['steps']:,}: {text.scores(result)}")
+
+
+def _is_setting(word: str) -> bool:
+    return re.match(r"[\w.]*=", word) is not None and not Path(word).is_file()
+
+
+def _settings(words: tuple[str, ...]) -> Settings:
+    from asyncrl.config.sources import from_target, from_words, merge
+
+    if not words or _is_setting(words[0]):
+        return from_words(words)
+    return merge(from_target(words[0]), from_words(words[1:]))
+
+
+def _result(output: str) -> None:
+    click.echo(text.printable(output))

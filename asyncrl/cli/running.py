@@ -1,0 +1,54 @@
+"""`asyncrl run`: one run, with signals turned into a clean stop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import uvloop
+
+from asyncrl import api
+from asyncrl.errors import RunFailed
+from asyncrl.process.system import raise_descriptor_limit
+
+if TYPE_CHECKING:
+    from asyncrl.config.sources import Settings
+    from asyncrl.run.run import Run
+
+
+def run_to_end(settings: Callable[[], Settings], folder: Path | None, resume: bool) -> NoReturn:
+    raise_descriptor_limit()
+    code = uvloop.run(_supervise(settings, folder, resume))
+    # The run is saved and reaped. A normal exit would wait for a terminal that may be blocked for good.
+    os._exit(code) if any(thread.daemon for thread in threading.enumerate()) else sys.exit(code)
+
+
+async def _supervise(settings: Callable[[], Settings], folder: Path | None, resume: bool) -> int:
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
+    run: Run | None = None
+
+    def on_signal(number: int, _: object) -> None:
+        if received and number == signal.SIGINT:
+            os._exit(128 + number)  # the janitor ends the children
+        received.append(number)
+        if run is not None and not loop.is_closed():
+            loop.call_soon_threadsafe(run.request_stop, signal.Signals(number).name)
+
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup, stay
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+        signal.signal(number, on_signal)
+    async with api.launch(settings, folder, resume, progress=True, standalone=True) as started:
+        run = started
+        if received:
+            run.request_stop(signal.Signals(received[0]).name)
+        with contextlib.suppress(RunFailed):  # the display prints the report
+            await run.wait()
+    return 1 if run.state == "failed" else 128 + received[0] if received else 0

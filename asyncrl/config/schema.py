@@ -1,0 +1,184 @@
+"""Every setting, with its type, default and meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+MOST_ENVS = 65_536
+MOST_WORKERS = 1024
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return {"id": value} if isinstance(value, str) or callable(value) else value
+
+
+Auto = Literal["auto"]
+Code = str | Callable[..., Any]
+Number = Annotated[float, BeforeValidator(_no_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
+Weight = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class WrapperConfig(Section):
+    id: Code = Field(description="A callable that takes the env and returns the wrapped one.")
+    kwargs: dict[str, Any] = Field({}, description="Its further arguments.")
+
+
+class EnvConfig(Section):
+    id: Code = Field(description="A Gymnasium id, `module:EnvId`, `module:callable` or `path/to/file.py:callable`.")
+    kwargs: dict[str, Any] = Field({}, description="Arguments for the env's constructor.")
+    wrappers: list[Annotated[WrapperConfig, BeforeValidator(_listed)]] = Field(
+        [], description="Wrappers, innermost first. Each is a callable, or `{id: callable, kwargs: {...}}`."
+    )
+    count: Annotated[Count, Field(le=MOST_ENVS)] | Auto = Field(
+        "auto", description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
+    )
+    max_episode_steps: Count | None = Field(None, description="Truncate episodes here, in place of the env's limit.")
+
+
+class WorkersConfig(Section):
+    count: Annotated[Count, Field(le=MOST_WORKERS)] | Auto = Field(
+        "auto", description="Env processes. `auto` follows the measured step time and the cores."
+    )
+    inference: Literal["auto", "local", "central"] = Field(
+        "auto", description="Where the policy runs: a copy in each worker, or one batching server."
+    )
+    start_timeout_s: Positive = Field(600, description="Deadline for building one env.")
+    reset_timeout_s: Positive = Field(300, description="Deadline for one `reset`.")
+    step_timeout_s: Positive = Field(60, description="Deadline for one `step`.")
+    max_restarts: Whole = Field(10, description="Per worker within the window; 0 ends the run at the first fault.")
+    restart_window_s: Positive = Field(300, description="The window for `max_restarts`.")
+    max_memory_mb: Positive | None = Field(
+        None, description="Recycle a worker that holds more, counting the processes that it started."
+    )
+
+
+class AlgoConfig(Section):
+    name: Literal["ppo"] = Field("ppo", description="The algorithm.")
+    rollout_steps: Count | Auto = Field("auto", description="Steps per env; a batch is `env.count` times this.")
+    epochs: Count | Auto = Field("auto", description="Passes over each batch.")
+    minibatch_size: Count | Auto = Field("auto", description="Steps per gradient step, roughly; need divide nothing.")
+    lr: Weight | Auto = Field("auto", description="Adam's learning rate at the start.")
+    lr_schedule: Literal["linear", "constant"] = Field("linear", description="`linear` reaches 0 at `total_steps`.")
+    gamma: Fraction = Field(0.99, description="The discount.")
+    gae_lambda: Fraction = Field(0.95, description="The trace decay of the advantage estimate.")
+    clip_range: Positive = Field(0.2, description="How far the probability ratio may move from 1.")
+    entropy_weight: Weight | Auto = Field("auto", description="The weight of the entropy bonus.")
+    value_weight: Weight = Field(0.5, description="The weight of the value loss.")
+    max_grad_norm: Positive = Field(0.5, description="Gradients are scaled down to this norm.")
+    normalize_rewards: bool = Field(True, description="Divide rewards by the spread of the discounted return.")
+    max_policy_lag: Annotated[Whole, Field(le=64)] | Auto = Field(
+        "auto", description="Updates by which collection may run ahead of learning; 0 is synchronous."
+    )
+
+
+class ModelConfig(Section):
+    hidden: list[Count] = Field([64, 64], description="Layer widths of the actor, and of the critic.")
+    activation: Literal["tanh", "relu"] = Field("tanh", description="The activation of those layers.")
+    memory: Literal["none", "lstm", "gru"] = Field("none", description="A recurrent layer before actor and critic.")
+    memory_size: Count = Field(64, description="Its width.")
+    feed_previous: bool = Field(False, description="Also give the memory the last action and reward.")
+    cnn: Literal["nature", "impala"] = Field("nature", description="The network for pictures.")
+    encoder: Code | None = Field(None, description="`callable(observation_space)` returning your own `nn.Module`.")
+    normalize_observations: bool = Field(True, description="Standardise numeric fields by running statistics.")
+    initial_log_std: Number = Field(-0.5, description="Starting noise of Box actions, on a scale of -1 to 1.")
+
+
+class LearnerConfig(Section):
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
+    )
+    timeout_s: Positive = Field(300, description="Deadline with work in hand and no gradient step finished.")
+    max_restarts: Whole = Field(3, description="Restarts of the learner, and of the inference server.")
+
+
+class CheckpointConfig(Section):
+    every_s: Positive = Field(60, description="Seconds between checkpoints.")
+    keep: Count = Field(3, description="How many are kept, besides the best.")
+
+
+class EvalConfig(Section):
+    every_steps: Count | None = Field(None, description="Evaluate this often during training, and keep the best.")
+    episodes: Count = Field(10, description="Episodes per evaluation.")
+    max_episode_steps: Count = Field(10_000, description="The cap on an episode of an env with no time limit.")
+
+
+class HttpConfig(Section):
+    enabled: bool | Auto = Field("auto", description="`auto` is on for `asyncrl run`, and off from Python.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Annotated[Whole, Field(le=65535)] = Field(0, description="0 takes a free one.")
+
+
+class Config(Section):
+    """All the settings of a run."""
+
+    env: Annotated[EnvConfig, BeforeValidator(_listed)]
+    workers: WorkersConfig = WorkersConfig()
+    algo: AlgoConfig = AlgoConfig()
+    model: ModelConfig = ModelConfig()
+    learner: LearnerConfig = LearnerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    http: HttpConfig = HttpConfig()
+    total_steps: Count = Field(1_000_000, description="End after this many env steps, rounded up to a batch.")
+    max_time_s: Positive | None = Field(None, description="End after this long, counted per invocation.")
+    stop_at_return: Number | None = Field(
+        None, description="End at this mean of the last 100 episodes, once every env has finished one."
+    )
+    stall_timeout_s: Positive | Auto = Field(
+        "auto", description="Fail when nothing at all moves for this long. `auto` is the longest deadline plus 60."
+    )
+    seed: Whole | None = Field(None, description="Drawn and recorded when null.")
+    deterministic: bool = Field(False, description="Repeat a run exactly, given the same seed and machine.")
+
+    #: Values that were written with `${env:NAME}`, by their path. They are stored and shown in that form.
+    _templates: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        problems = []
+        envs, workers = self.env.count, self.workers.count
+        if envs != "auto" and workers != "auto" and workers > envs:
+            problems.append(f"workers.count ({workers}) is more than env.count ({envs}), and each worker needs an env")
+        if self.deterministic and self.workers.inference == "central":
+            problems.append("deterministic needs workers.inference=local, as central batches depend on timing")
+        if self.model.feed_previous and self.model.memory == "none":
+            problems.append("model.feed_previous needs model.memory=lstm or gru")
+        if problems:
+            raise ValueError("\n  ".join(problems))
+        return self
+
+    def get(self, key: str) -> Any:
+        value: Any = self
+        for name in key.split("."):
+            value = getattr(value, name)
+        return value
+
+    def updated(self, values: dict[str, Any]) -> Self:
+        """A copy with dotted keys set to values that are known to be valid."""
+        config = self
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            change = {section: getattr(config, section).model_copy(update={name: value})} if section else {name: value}
+            config = config.model_copy(update=change)
+        return config
+
+    def filled(self, defaults: dict[str, Any]) -> Self:
+        """A copy in which those of the dotted keys that are `auto` take the given values."""
+        return self.updated({key: value for key, value in defaults.items() if self.get(key) == "auto"})

@@ -1,0 +1,111 @@
+"""Where settings come from: a TARGET, a YAML file, `key=value` words. Each gives a plain nested dict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML, YAMLError
+
+from asyncrl.config.schema import Config
+from asyncrl.config.templates import restore
+from asyncrl.errors import ConfigError
+from asyncrl.references import anchor
+
+Settings = dict[str, Any]
+Target = str | Path | Callable[..., Any] | Config
+
+
+def from_target(target: Target) -> Settings:
+    if isinstance(target, Config):
+        return anchored(restore(target.model_dump(exclude_unset=True), target._templates), Path.cwd())
+    if callable(target):
+        return {"env": {"id": target}}
+    if not isinstance(target, str | Path):
+        raise ConfigError(
+            f"The target is a {type(target).__name__} object. Each worker builds its own envs, so pass an env id, "
+            "a YAML file, a class or a function, such as `lambda: MyEnv()`."
+        )
+    path = Path(target).expanduser()
+    if path.suffix == ".py":
+        raise ConfigError(f"Name the env's class or factory too: {target}:MyEnv")
+    if path.suffix.lower() in (".yaml", ".yml") or path.is_file():
+        return from_file(path)
+    return anchored({"env": {"id": str(target)}}, Path.cwd())
+
+
+def from_file(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            settings = YAML(typ="safe", pure=True).load(file)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        reason = str(error).partition("To suppress this check")[0].strip()
+        raise ConfigError(f"{path} is not valid YAML:\n{reason}") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} must hold settings, such as `env: {{id: CartPole-v1}}`.")
+    return anchored(settings, path.parent)
+
+
+def from_text(text: str) -> Settings:
+    """Settings that asyncrl itself has stored."""
+    settings: Settings = YAML(typ="safe", pure=True).load(text)
+    return settings
+
+
+def from_words(words: Iterable[str]) -> Settings:
+    settings: Settings = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not all(key.split(".")):
+            raise ConfigError(f"{word!r} is not a setting. Write key=value, such as algo.lr=3e-4.")
+        try:
+            value = YAML(typ="safe", pure=True).load(text)
+        except (YAMLError, ValueError) as error:
+            raise ConfigError(f"The value of {key} is not valid YAML:\n{error}") from None
+        settings = merge(settings, nest(key, value))
+    return anchored(settings, Path.cwd())
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> Settings:
+    plain = {k: v.model_dump(exclude_unset=True) if isinstance(v, BaseModel) else v for k, v in keywords.items()}
+    return anchored(plain, Path.cwd())
+
+
+def nest(key: str, value: Any) -> Settings:
+    first, _, rest = key.partition(".")
+    return {first: nest(rest, value) if rest else value}
+
+
+def merge(base: Settings, top: Settings) -> Settings:
+    merged = dict(base)
+    for key, value in top.items():
+        below = merged.get(key)
+        merged[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def anchored(settings: Settings, folder: Path) -> Settings:
+    """Spell out the short forms, and make references to files absolute, starting from `folder`."""
+
+    def code(value: Any) -> Any:
+        if isinstance(value, dict) and "id" in value:
+            return {**value, "id": code(value["id"])}
+        return anchor(value, folder) if isinstance(value, str) and not value.startswith("${") else value
+
+    # A heading with nothing under it, as when its keys are commented out, sets nothing.
+    sections = {name for name, field in Config.model_fields.items() if field.description is None}
+    settings = {key: value for key, value in settings.items() if value is not None or key not in sections}
+    if isinstance(env := settings.get("env"), str) or callable(env):
+        env = {"id": env}
+    if isinstance(env, dict):
+        env = {key: value for key, value in env.items() if value is not None or key not in ("kwargs", "wrappers")}
+        if isinstance(env.get("wrappers"), list):
+            env["wrappers"] = [code(wrapper) for wrapper in env["wrappers"]]
+        settings["env"] = code(env)
+    if isinstance(model := settings.get("model"), dict) and "encoder" in model:
+        settings["model"] = {**model, "encoder": code(model["encoder"])}
+    return settings

@@ -1,0 +1,86 @@
+"""From plain settings to a `Config`, or to one error that lists every problem."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from asyncrl.config.schema import Config
+from asyncrl.config.stored import UNSTORED
+from asyncrl.config.templates import KeyPath, expand, map_leaves
+from asyncrl.errors import ConfigError
+from asyncrl.references import suggest
+
+
+def validate(settings: dict[str, Any]) -> Config:
+    try:
+        expanded, templates, unset = expand(settings)
+    except RecursionError:
+        raise ConfigError("The settings contain themselves, through a YAML alias.") from None
+    problems = {path: f"the environment variable {name} is not set" for path, name in unset.items()}
+
+    def find_unstored(path: KeyPath, value: Any) -> None:
+        if isinstance(value, str) and value.startswith(UNSTORED):
+            problems[path] = f"was {value}, which no file can hold; pass it again"
+
+    map_leaves(expanded, find_unstored)
+    try:
+        config = Config.model_validate(expanded)
+    except ValidationError as error:
+        for details in error.errors():
+            path = _path(details, expanded)
+            # A value that fits no member of a union fails once per member; the first says the most.
+            problems.setdefault(path, _explain(details, path, templates))
+    if problems:
+        lines = [f"{_dotted(path)}: {text}" if path else text for path, text in problems.items()]
+        raise ConfigError("The settings cannot be used:\n  " + "\n  ".join(lines))
+    config._templates = templates
+    return config
+
+
+def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its pydantic field."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys |= known_keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _path(details: ErrorDetails, settings: Any) -> KeyPath:
+    """The error's location, less the names of union members that pydantic adds to it."""
+    if details["type"] == "missing":
+        return details["loc"]
+    for depth, key in enumerate(details["loc"]):
+        if not (isinstance(settings, dict) and key in settings) and not isinstance(key, int):
+            return details["loc"][:depth]
+        settings = settings[key]
+    return details["loc"]
+
+
+def _explain(details: ErrorDetails, path: KeyPath, templates: dict[KeyPath, str]) -> str:
+    key, keys = _dotted(path), known_keys()
+    if details["type"] == "extra_forbidden":
+        if key in keys:
+            return "in a file, nest the key under its section, with no dot"
+        namesakes = [known for known in keys if known.rpartition(".")[2] == path[-1]]
+        return "no such key." + (f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, keys))
+    if details["type"] == "missing":
+        return "is needed" + (", such as `env: {id: CartPole-v1}`" if path[0] == "env" else "")
+    if not path:
+        return details["msg"].removeprefix("Value error, ")
+    if details["type"] == "model_type":
+        wanted = "should hold `key: value` settings"
+    else:
+        wanted = details["msg"].removeprefix("Value error, ").replace("Input", "input").removeprefix("input ")
+    if key in keys and keys[key].default == "auto" and "auto" not in wanted:
+        wanted += ", or auto"
+    return f"{wanted}; got {reprlib.repr(templates.get(path, details['input']))}"
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))

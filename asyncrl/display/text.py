@@ -1,0 +1,155 @@
+"""Statuses and events in words."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_REASONS = {
+    "total_steps": "",
+    "max_time_s": " on reaching max_time_s",
+    "stop_at_return": " on reaching stop_at_return",
+    "request": " on request",
+}
+
+
+def printable(text: str) -> str:
+    """An env's text stays text: it cannot move the cursor or retitle the window."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, hours = int(seconds // 60) % 60, int(seconds // 3600)
+    return f"{hours} h {minutes:02d} min" if hours else f"{minutes} min {int(seconds) % 60:02d} s"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def typed_path(path: str) -> str:
+    """The path as one would type it from here."""
+    return shlex.quote(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
+
+
+def worker_states(status: dict[str, Any]) -> str:
+    states = [worker["state"] for worker in status["workers"]]
+    return ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states))) or "none yet"
+
+
+def event_text(event: dict[str, Any]) -> str | None:
+    """What to tell a person about an event, if anything."""
+    name, count = event["event"], event.get("count", 1)
+    if name in ("fault", "warning"):
+        if count == 1:
+            return str(event["report"])
+        is_round = count == 2 or str(count).strip("0") == "1"
+        return f"The same {name} again, {count} times so far; now in {event['who']}." if is_round else None
+    if name == "started":
+        resumed = f"Resuming from step {event['steps']:,}. " if event["steps"] else ""
+        return (
+            f"{resumed}{plural(event['env.count'], 'env')} in {plural(event['workers.count'], 'worker')}, with "
+            f"{event['workers.inference']} inference ({event['reason']}). Seed {event['seed']}.\n"
+            f"Model on {event['learner.device']}, {event['parameters']:,} parameters: {event['model']}."
+        )
+    if name == "evaluation":
+        return f"Evaluation at step {event['steps']:,}: {scores(event)}{' The best so far.' if event['best'] else ''}"
+    if name in ("paused", "unpaused"):
+        return f"The run is {name}."
+    if name == "stopping" and event["reason"] == "SIGINT":
+        return "Saving and stopping. Press Ctrl-C again to quit at once."
+    return None if name == "failed" else event.get("message")
+
+
+def print_event(event: dict[str, Any]) -> None:
+    if words := event_text(event):
+        print(printable(words), file=sys.stderr)
+
+
+def scores(result: dict[str, Any]) -> str:
+    returns = result["returns"]
+    text = (
+        f"return {number(result['return_mean'])} ± {number(result['return_std'])} over "
+        f"{plural(len(returns), 'episode')}, from {number(min(returns))} to {number(max(returns))}."
+    )
+    return text + (
+        f" {result['capped']} did not end and were capped at eval.max_episode_steps." * bool(result["capped"])
+    )
+
+
+def survived(status: dict[str, Any]) -> list[str]:
+    if not (faults := status.get("faults")):
+        return []
+    total = plural(sum(fault["count"] for fault in faults), "fault")
+    heading = f"It survived {total}, with {plural(status['restarts'], 'restart')} (full reports in events.jsonl):"
+    worst = sorted(faults, key=lambda fault: -fault["count"])[:5]
+    return [heading, *(f"  {fault['count']} x {fault['message'].splitlines()[0][:200]}" for fault in worst)]
+
+
+def ending(status: dict[str, Any]) -> str:
+    """How the run did, and what to type next."""
+    folder, state = typed_path(status["dir"]), status["state"]
+    if state == "failed":
+        return f"The run failed after {status['steps']:,} steps; its logs are in {folder}.\n{status['error']['report']}"
+    why = _REASONS.get(status["reason"], f" by {status['reason']}")
+    lines = [
+        f"{state.capitalize()}{why} after {status['steps']:,} steps in {duration(status['elapsed_s'])} "
+        f"({status['steps_per_s']:,.0f} steps/s)."
+    ]
+    if status["return_mean"] is None:
+        lines.append("No episode has ended.")
+    else:
+        recent = plural(min(status["episodes"], 100), "episode")
+        lines.append(f"Mean return of the last {recent}: {number(status['return_mean'])}")
+    lines += survived(status)
+    if status["checkpoint"]:
+        lines.append(f"Evaluate it:  asyncrl eval {folder}")
+    more = f" total_steps={2 * status['total_steps']}" if status["reason"] == "total_steps" else ""
+    more = " stop_at_return=null" if status["reason"] == "stop_at_return" else more
+    return "\n".join([*lines, f"Train on:     asyncrl run --resume --dir {folder}{more}"])
+
+
+def overview(status: dict[str, Any]) -> str:
+    """A status, for `asyncrl status`."""
+    steps = f"{status['steps']:,} of {status.get('total_steps', 0):,}"
+    rows = [("state", status["state"]), ("steps", steps), ("return", number(status.get("return_mean")))]
+    rows.append(("speed", f"{status.get('steps_per_s', 0):,.0f} steps/s"))
+    rows.append(("elapsed", duration(status.get("elapsed_s"))))
+    if status.get("eta_s") is not None:
+        rows.append(("left", duration(status["eta_s"])))
+    if status.get("waiting_for"):
+        rows.append(("waiting for", status["waiting_for"]))
+    if status.get("checkpoint"):
+        rows.append(("checkpoint", f"step {status['checkpoint']['steps']:,}"))
+    children = [(f"worker {worker['id']}", worker) for worker in status["workers"]]
+    for name, child in [*children, *((name, status.get(name)) for name in ("learner", "inference", "evaluator"))]:
+        if child:
+            facts = [child["state"], f"pid {child['pid']}", child.get("device")]
+            facts.append(child["memory_mb"] and f"{child['memory_mb']:.0f} MB")
+            facts.append("share" in child and f"{child['share']:.0%} of the steps")
+            facts.append(child["restarts"] and plural(child["restarts"], "restart"))
+            rows.append((name, ", ".join(fact for fact in facts if fact)))
+    lines = [f"{name:<12} {value}" for name, value in rows] + survived(status)
+    return "\n".join(lines + ([status["error"]["report"]] if status.get("error") else []))
+
+
+def listing(statuses: list[dict[str, Any]]) -> str:
+    if not statuses:
+        return "There are no runs under ./runs."
+    rows = [("run", "state", "steps", "return")]
+    rows += [(s["dir"], s["state"], f"{s['steps']:,}", number(s.get("return_mean"))) for s in statuses]
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(f"{run:<{width}}  {state:<8}  {steps:>13}  {mean:>9}" for run, state, steps, mean in rows)

@@ -1,0 +1,65 @@
+"""From the policy's raw samples to actions inside the env's space."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from asyncrl.envs.spaces import Leaf, Spaces
+from asyncrl.rollout.data import Array
+
+#: A wider Box says "unbounded" with a large number, and stretching samples over it would help nobody.
+_WIDEST_RANGE = 1e9
+
+
+class ActionDecoder:
+    """Turns raw samples [B, A] into B actions. They share no memory with the samples, so an env may change them."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._tree = spaces.action
+        self._nested = "items" in spaces.action.description
+        self._parts: list[Callable[[Array], list[Any]]] = []
+        offsets = {False: 0, True: len(spaces.choices)}
+        for leaf in spaces.action.leaves:
+            is_box = leaf.kind == "Box"
+            columns = slice(offsets[is_box], offsets[is_box] + leaf.size)
+            offsets[is_box] = columns.stop
+            self._parts.append((_numbers if is_box else _choices)(leaf, columns))
+
+    def __call__(self, raw: Array) -> list[Any]:
+        if not self._nested:
+            return self._parts[0](raw)
+        return [self._tree.assemble(values) for values in zip(*(part(raw) for part in self._parts), strict=True)]
+
+
+def random_raw_action(spaces: Spaces, mask: Array | None, random: np.random.Generator) -> Array:
+    """One raw sample [1, A] among the allowed actions."""
+    scores = random.random(sum(spaces.choices)) + (0 if mask is None else mask)
+    picks = [part.argmax() for part in np.split(scores, np.cumsum(spaces.choices, dtype=int))[:-1]]
+    return np.array([[*picks, *random.uniform(-1, 1, spaces.continuous)]], np.float32)
+
+
+def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
+    if leaf.kind == "Discrete":
+        start = int(leaf.low)
+        return lambda raw: (raw[:, columns.start].astype(np.int64) + start).tolist()
+    return lambda raw: list((raw[:, columns].astype(np.int64).reshape(-1, *leaf.shape) + leaf.low).astype(leaf.dtype))
+
+
+def _numbers(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
+    """-1 and 1 are the bounds. With one bound, 0 lies a unit inside it; with none, a sample is the action."""
+    low, high = (bound.astype(np.float64).ravel() for bound in (leaf.low, leaf.high))
+    near_low, near_high = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300)
+    bounded = near_high - near_low <= _WIDEST_RANGE
+    scale = np.where(bounded, (near_high - near_low) / 2, 1.0)
+    centre = np.where(bounded, near_low + scale, np.minimum(np.maximum(0.0, near_low + 1), near_high - 1))
+    whole = leaf.dtype.kind != "f"
+
+    def decode(raw: Array) -> list[Any]:
+        values = np.minimum(np.maximum(raw[:, columns] * scale + centre, low), high)
+        values = (np.rint(values) if whole else values).astype(leaf.dtype).reshape(-1, *leaf.shape)
+        return list(values) if leaf.shape else [np.asarray(value) for value in values]
+
+    return decode

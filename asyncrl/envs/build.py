@@ -1,0 +1,141 @@
+"""From a recipe to a live env."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import inspect
+import pickle
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from asyncrl import references
+from asyncrl.errors import BadData, ConfigError
+from asyncrl.rollout.messages import EnvRecipe
+
+OLD_API = (
+    "If it was written for the old gym API, port it to Gymnasium (reset(seed=, options=) returns observation and "
+    "info; step returns observation, reward, terminated, truncated and info), or wrap it in shimmy's "
+    "GymV21CompatibilityV0."
+)
+_ENVS_EXTRA = "Box2D, MuJoCo and Atari come with asyncrl's `envs` extra: pip install '.[envs]' in its checkout."
+_NAMING = "An env from another package is named module:EnvId, and your own path/to/file.py:ClassName."
+
+
+@dataclass(frozen=True)
+class Built:
+    """`step_limit` is a time limit that the caller has to apply; `has_limit` also counts the env's own."""
+
+    env: Any
+    coroutine: bool
+    step_limit: int | None
+    has_limit: bool
+
+
+class EnvMaker:
+    def __init__(self, recipe: EnvRecipe) -> None:
+        source, self._kwargs, wrappers = pickle.loads(recipe.payload)
+        self._source = _resolve(source) if isinstance(source, str) else source
+        self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
+        self._limit = recipe.max_episode_steps
+
+    def create(self, index: int) -> Any:
+        """Call the class or factory. What it returns may still have to be awaited before `finish`."""
+        source = self._source
+        if not isinstance(source, EnvSpec):
+            return source(**self._arguments(source, index))
+        try:
+            entry: Any = source.entry_point
+            arguments = self._arguments(load_env_creator(entry) if isinstance(entry, str) else entry, index)
+            if entry == "ale_py.env:AtariEnv" and not self._wrappers and "obs_type" not in arguments:
+                return _atari(source, arguments)
+            limit = -1 if self._limit else None
+            return gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **arguments)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise ConfigError(f"{source.id} needs a package that is missing: {error}\n{_ENVS_EXTRA}") from None
+
+    def finish(self, env: Any) -> Built:
+        limit = self._limit
+        own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        if isinstance(self._source, EnvSpec) and _is_coroutine(env):  # Gymnasium's own wrappers cannot await
+            env, limit = env.unwrapped, limit or own_limit
+        for wrapper, kwargs in self._wrappers:
+            env = wrapper(env, **kwargs)
+        _check_interface(env)
+        timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
+        emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames
+        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator)
+
+    def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
+        with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
+            if "env_index" in inspect.signature(factory).parameters:
+                return {**self._kwargs, "env_index": index}
+        return dict(self._kwargs)
+
+
+def seed_globals(seed: int) -> None:
+    """For envs that draw from the process-wide generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def definition(env: Any, method: str) -> str:
+    """The `file:line` of the outermost such method that is not one of Gymnasium's wrappers."""
+    *wrappers, inner = _layers(env)
+    owner = next((w for w in wrappers if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
+    code = getattr(inspect.unwrap(getattr(owner, method)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _is_coroutine(env: Any) -> bool:
+    methods = (getattr(layer, name, None) for layer in _layers(env) for name in ("step", "reset"))
+    return any(map(inspect.iscoroutinefunction, methods))
+
+
+def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
+    source, _, env_id = name.rpartition(":")
+    if source:
+        references.load_module(source)
+        if env_id not in gymnasium.registry and all(map(str.isidentifier, env_id.split("."))):
+            return references.load(name)
+    elif env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+    versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+    if env_id in gymnasium.registry or versions:
+        return gymnasium.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
+    hint = _ENVS_EXTRA if env_id.startswith("ALE/") else _NAMING
+    raise ConfigError(f"There is no env {name!r}.{references.suggest(env_id, gymnasium.registry)}\n{hint}")
+
+
+def _atari(spec: EnvSpec, arguments: dict[str, Any]) -> Any:
+    """Mnih et al.'s frames: every fourth, grey, 84x84, four stacked. Lives and rewards are left as they are."""
+    env = gymnasium.make(spec, disable_env_checker=True, **{"frameskip": 1, **arguments})
+    skip = 4 if arguments.get("frameskip", 1) == 1 else 1
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env, frame_skip=skip), 4)
+
+
+def _check_interface(env: Any) -> None:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise ConfigError("The env is a vector env. Name a single env, and set env.count.")
+    missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
+    if missing:
+        raise ConfigError(f"The env is a {type(env).__name__}, which has no {', '.join(missing)}.")
+    if type(env.action_space).__module__.startswith("gym."):
+        raise BadData(f"its spaces come from the gym package. {OLD_API}", definition(env, "reset"))
+    for layer in _layers(env):
+        try:
+            inspect.signature(layer.reset).bind(seed=0)
+        except ValueError:  # a builtin with no signature
+            continue
+        except TypeError:
+            raise BadData(f"reset() takes no seed. {OLD_API}", definition(layer, "reset")) from None

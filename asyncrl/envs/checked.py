@@ -1,0 +1,123 @@
+"""One env, with everything that it returns checked before it is stored."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import reprlib
+from typing import Any, NoReturn
+
+import numpy as np
+
+from asyncrl.envs.build import OLD_API, Built, definition
+from asyncrl.envs.describe import describe_env, mask_method
+from asyncrl.envs.observations import LARGEST, Observations
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import BadData, ConfigError
+from asyncrl.rollout.data import Array
+
+
+class CheckedEnv:
+    """The caller makes the env's calls, plain or awaited, and hands over their results."""
+
+    def __init__(self, built: Built, index: int, incarnation: int, first_reset: Any) -> None:
+        self.env, self.index, self.incarnation = built.env, index, incarnation
+        self._limit = built.step_limit
+        self.steps = 0
+        self.total_reward = 0.0
+        self.spaces: Spaces = describe_env(self.env, *self._unpack_reset(first_reset))
+        self.observations = Observations(self.spaces)
+        self._write, self._mask_source = self.observations.write, self.spaces.mask
+        self._mask_method = mask_method(self.env)
+
+    def accept_reset(self, result: Any, rows: list[Array], i: int) -> None:
+        self.steps, self.total_reward = 0, 0.0
+        obs, info = self._unpack_reset(result)
+        try:
+            self._write(obs, rows, i)
+            if self._mask_source:
+                self.observations.write_mask(self._mask(obs, info), rows, i)
+        except BadData as error:
+            self.refuse(str(error))
+
+    def accept_step(self, result: Any, rows: list[Array], i: int) -> tuple[float, bool, bool]:
+        """Store the observation in row `i`. Return the reward, terminated, and truncated-but-not-terminated."""
+        self.steps += 1
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            self.refuse(f"step() returned {_brief(result)}, expected 5 values. {OLD_API}")
+        try:
+            if type(reward) is not float:
+                reward = _number(reward, "reward")
+            if not -LARGEST <= reward <= LARGEST:
+                raise BadData(f"reward is {str(reward).replace('nan', 'NaN')}")
+            if terminated is not False or truncated is not False:
+                terminated = _flag(terminated, "terminated")
+                truncated = _flag(truncated, "truncated") and not terminated
+            if self.steps == self._limit:
+                truncated = not terminated
+            self._write(obs, rows, i)
+            if self._mask_source:
+                self.observations.write_mask(self._mask(obs, info), rows, i, final=terminated or truncated)
+        except BadData as error:
+            self.refuse(str(error))
+        self.total_reward += reward
+        return reward, terminated, truncated
+
+    def require(self, expected: Spaces) -> None:
+        if differences := self.spaces.differences(expected):
+            raise ConfigError(f"Env {self.index} has other spaces than the policy was built for: {differences}.")
+
+    def check_values(self, rows: list[Array], i: int) -> None:
+        if problem := self.observations.first_non_finite([row[i : i + 1] for row in rows]):
+            self.refuse(problem[1])
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise self.bad_data(problem) from None
+
+    def bad_data(self, problem: str) -> BadData:
+        method = "step" if self.steps else "reset"
+        moment = f"at step {self.steps} of its episode" if self.steps else "at reset (step 0)"
+        return BadData(f"{moment}, {problem}", definition(self.env, method))
+
+    def _unpack_reset(self, result: Any) -> tuple[Any, Any]:
+        if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], dict | None):
+            self.refuse(f"reset() returned {_brief(result)}, expected (observation, info). {OLD_API}")
+        return result[0], result[1]
+
+    def _mask(self, obs: Any, info: Any) -> Any:
+        if self._mask_source == "method":
+            return self._mask_method()
+        try:
+            return (info if self._mask_source == "info" else obs)["action_mask"]
+        except (KeyError, TypeError):
+            # An env has no reason to mask the actions after its last step.
+            return np.zeros(sum(self.spaces.choices), bool) if self._mask_source == "info" else None
+
+
+async def resolved(value: Any) -> Any:
+    """The result of a call that may or may not be a coroutine."""
+    return await value if inspect.isawaitable(value) else value
+
+
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, float | int | np.floating | np.integer | np.bool_):
+        return float(value)
+    if not isinstance(value, str | bytes | complex):
+        with contextlib.suppress(TypeError, ValueError):
+            return float(np.asarray(value).item())
+    raise BadData(f"{name} is {reprlib.repr(value)}, expected one number")
+
+
+def _flag(value: Any, name: str) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    with contextlib.suppress(BadData):
+        if (number := _number(value, name)) in (0, 1):
+            return bool(number)
+    raise BadData(f"{name} is {reprlib.repr(value)}, expected True or False")
+
+
+def _brief(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple) else reprlib.repr(result)

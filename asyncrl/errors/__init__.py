@@ -1,0 +1,37 @@
+"""What can go wrong, in the words that every layer shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from asyncrl.errors.fault import Fault, Phase
+
+__all__ = ["BadData", "CheckpointError", "ConfigError", "Fault", "Phase", "RunFailed"]
+
+
+class ConfigError(ValueError):
+    """The request cannot work as given, so trying again is pointless. The command line exits with 2."""
+
+
+class CheckpointError(Exception):
+    """No usable checkpoint could be read."""
+
+
+class BadData(Exception):
+    """An env returned something that must not be trained on."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message)
+        self.where = where
+
+
+class RunFailed(Exception):
+    """A fault ended the run. The message is the whole failure report; `status` is the run's last status."""
+
+    def __init__(self, fault: Fault, status: dict[str, Any] | None = None) -> None:
+        super().__init__(fault, status)
+        self.fault = fault
+        self.status = status
+
+    def __str__(self) -> str:
+        return self.fault.report()

@@ -1,0 +1,106 @@
+"""One fault, and the report that people read about it."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from enum import IntEnum
+from typing import Any, Literal
+
+Kind = Literal["exception", "config", "bad_data", "crash", "hang", "memory", "non_finite", "disk", "stall", "killed"]
+
+
+class Phase(IntEnum):
+    """What a child process is doing. It selects the deadline, and names the place in a report."""
+
+    BOOT = 0
+    IDLE = 1
+    BUILD = 2
+    RESET = 3
+    STEP = 4
+    CLOSE = 5
+    POLICY = 6
+    WAIT = 7
+    MODEL = 8
+    UPDATE = 9
+    SAVE = 10
+
+    @property
+    def label(self) -> str:
+        return _LABELS[self]
+
+    @property
+    def in_env(self) -> bool:
+        return Phase.BUILD <= self <= Phase.CLOSE
+
+
+_LABELS = {
+    Phase.BOOT: "start-up",
+    Phase.IDLE: "the wait for work",
+    Phase.BUILD: "the env's constructor",
+    Phase.RESET: "env.reset()",
+    Phase.STEP: "env.step()",
+    Phase.CLOSE: "env.close()",
+    Phase.POLICY: "the policy",
+    Phase.WAIT: "the wait for inference",
+    Phase.MODEL: "the model's constructor",
+    Phase.UPDATE: "an update",
+    Phase.SAVE: "a checkpoint",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Who failed, where and why. A report reads "`who` `action` in `phase`: `detail`"."""
+
+    kind: Kind
+    action: str
+    detail: str = ""
+    who: str = "the run"
+    pid: int | None = None
+    env: int | None = None
+    phase: Phase | None = None
+    where: str = ""
+    traceback: str = ""
+    output: str = ""
+    outcome: str = ""
+    advice: str = ""
+
+    @property
+    def message(self) -> str:
+        ids = ", ".join(f"{name} {n}" for name, n in (("pid", self.pid), ("env", self.env)) if n is not None)
+        return "".join(
+            (
+                self.who[0].upper() + self.who[1:],
+                f" ({ids})" if ids else "",
+                f" {self.action}",
+                "" if self.phase is None else f" in {self.phase.label}",
+                f": {self.detail}" if self.detail else ".",
+            )
+        )
+
+    @property
+    def signature(self) -> tuple[str, ...]:
+        """Equal for repeats of one fault, whichever worker, env or step they hit."""
+        gist = re.sub(r"0x[0-9a-f]+|\d+", "#", f"{self.action} {self.detail}")
+        return (self.kind, self.who.rstrip("0123456789"), str(self.phase), self.where, gist)
+
+    def report(self) -> str:
+        parts = [self.message]
+        if self.where:
+            parts.append(f"  at {self.where}")
+        if self.traceback:
+            # The exception's own text already leads the report.
+            parts.append(textwrap.indent(self.traceback.rstrip().removesuffix(self.detail).rstrip(), "  "))
+        if self.output:
+            parts.append("  Its last output:\n" + textwrap.indent(self.output.rstrip(), "    | "))
+        return "\n".join(parts + [line for line in (self.outcome, self.advice) if line])
+
+    def scrubbed(self, redact: Callable[[str], str]) -> Fault:
+        return replace(self, detail=redact(self.detail), traceback=redact(self.traceback), output=redact(self.output))
+
+    def to_json(self) -> dict[str, Any]:
+        phase = None if self.phase is None else self.phase.name.lower()
+        return {"message": self.message, **asdict(self), "phase": phase, "report": self.report()}

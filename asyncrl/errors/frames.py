@@ -1,0 +1,99 @@
+"""Tracebacks and stack dumps, cut down to the frames that a user can act on."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from traceback import FrameSummary, StackSummary, TracebackException
+from typing import Any
+
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+_GLUE = re.compile(
+    r"^<(frozen|string)|[/\\]importlib[/\\]|[/\\]asyncio[/\\](base_events|events|runners)\.py"
+    r"|[/\\]gymnasium[/\\](core|wrappers[/\\]common|envs[/\\]registration|utils[/\\]passive_env_checker)\.py"
+    r"|[/\\]torch[/\\]nn[/\\]modules[/\\](module|container)\.py"
+)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_MOST_CHARACTERS = 8000
+_STACK_HEADING = "Stack (most recent call last):\n"
+
+
+def describe_exception(error: BaseException) -> tuple[str, str, str]:
+    """Return the exception's own text, the user's `file:line`, and the traceback without our frames."""
+    top = TracebackException.from_exception(error)
+    chain = list(_chain(top))
+    # With no frame of anyone else's, the bug is ours and our frames are the evidence.
+    if any(_foreign(link.stack) for link in chain):
+        for link in chain:
+            link.stack = _foreign(link.stack)
+    where = next((place for link in chain if (place := _where(link.stack))), "")
+    return _shorten("".join(top.format_exception_only()).strip()), where, _shorten("".join(top.format()))
+
+
+def describe_dump(dump: str) -> tuple[str, str]:
+    """Return the user's `file:line` and a readable stack from what faulthandler wrote. Reads source files."""
+    threads = [
+        [
+            FrameSummary(file.encode().decode("unicode_escape"), int(line), name)
+            for file, line, name in reversed(_DUMPED_FRAME.findall(block))
+        ]
+        for block in dump.split("\n\n")
+    ]
+    threads = [frames for frames in threads if frames]
+    if not threads:
+        return "", ""
+    *others, main = threads  # faulthandler lists the newest thread first
+    main = _foreign(main) or main
+    text = _STACK_HEADING + "".join(StackSummary.from_list(main).format())
+    for frames in others:
+        if any(_is_users(frame) for frame in _foreign(frames)):
+            text += "Another thread:\n" + "".join(_foreign(frames).format())
+    return _where(main), _shorten(text)
+
+
+def describe_coroutine(coroutine: Any) -> tuple[str, str]:
+    """The same, for a suspended coroutine: follow what each one awaits."""
+    places = []
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        places.append((frame, frame.f_lineno))
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    frames = _foreign(StackSummary.extract(iter(places)))
+    return _where(frames), _shorten(_STACK_HEADING + "".join(frames.format()))
+
+
+def _chain(link: TracebackException) -> Iterable[TracebackException]:
+    yield link
+    for inner in (link.__cause__, link.__context__, *(link.exceptions or ())):
+        if inner is not None:
+            yield from _chain(inner)
+
+
+def _foreign(frames: Iterable[FrameSummary]) -> StackSummary:
+    return StackSummary.from_list(
+        [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and not _GLUE.search(frame.filename)]
+    )
+
+
+def _is_users(frame: FrameSummary) -> bool:
+    return not frame.filename.startswith((*_LIBRARIES, _PACKAGE)) and Path(frame.filename).suffix != ".pyx"
+
+
+def _where(frames: Sequence[FrameSummary]) -> str:
+    candidates = [frame for frame in frames if _is_users(frame)] or frames
+    return f"{candidates[-1].filename}:{candidates[-1].lineno}" if candidates else ""
+
+
+def _shorten(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def format_stack(entry: Mapping[str, object]) -> str:
+    """One process of `Run.stacks()`, for people."""
+    who = f"{entry['who']} (pid {entry['pid']})" if entry["pid"] else entry["who"]
+    heading = f"{who}: {entry['state']}" + (f", in {entry['phase']}" if entry["phase"] else "")
+    return f"{heading}\n{textwrap.indent(str(entry['stack']).rstrip(), '  ')}\n"

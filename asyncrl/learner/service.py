@@ -1,0 +1,172 @@
+"""What the supervisor can ask of the learner."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import signal
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl import checkpoints
+from asyncrl.algorithms import ALGORITHMS, Algorithm
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.config import Config
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ConfigError, Fault, Phase
+from asyncrl.models.tensors import choose_device, to_tensor
+from asyncrl.policy.saved import read_tensors
+from asyncrl.process.pulse import Pulse
+from asyncrl.process.serve import Service
+from asyncrl.process.system import Segment
+from asyncrl.rollout import Rollout, Shapes
+from asyncrl.rollout.arena import ArenaPlan
+from asyncrl.rollout.data import Array, allocate, gather
+from asyncrl.rollout.messages import Description, Prepared, Seeds, Updated
+from asyncrl.rollout.progress import Progress
+
+#: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
+LARGE_MODEL = 100_000
+
+
+class Learner(Service):
+    def __init__(self, pulse: Pulse) -> None:
+        super().__init__(pulse)
+        # A scheduler signals every process of a job, and this one has the last checkpoint to write.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
+
+    def prepare(
+        self, config: Config, description: Description, seeds: Seeds, cores: int, path: Path | None
+    ) -> Prepared:
+        """Build the algorithm, restore it from `path` if there is one, and prove it with an update that is undone."""
+        self.pulse.enter(Phase.MODEL)
+        self._spaces = spaces = Spaces(description)
+        checkpoint = checkpoints.read(path) if path else None
+        if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
+            raise ConfigError(f"The env's spaces differ from those of the run being resumed: {differences}.")
+        kind = ALGORITHMS[config.algo.name]
+        defaults = kind.defaults(config, spaces)
+        config = config.filled(defaults)
+        torch.manual_seed(int(Seeds(seeds.seed)))
+        model = kind.build_model(config, spaces)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._device = choose_device(config.learner.device, large=parameters >= LARGE_MODEL)
+        torch.set_num_threads(min(cores, 8) if parameters >= LARGE_MODEL and self._device.type == "cpu" else 1)
+        if config.deterministic and self._device.type != "cpu":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        self._algorithm = kind(config, model.to(self._device).eval(), lambda: self.pulse.proceed(Phase.UPDATE))
+        self._state = self._algorithm.state_dict()
+        self._weights = model.state_dict()
+        self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
+        self._finished = np.zeros(int(config.env.count), bool)
+        if checkpoint:
+            _restore(self._algorithm, checkpoint)
+        self._before = {name: tensor.clone() for name, tensor in self._state.items()}
+        weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
+        shapes = Shapes(spaces.obs_specs, model.head.action_size, model.head.packed_size, model.state_size, weights)
+        self._learn(_trial_batch(config, spaces, shapes))
+        self._undo()
+        torch.manual_seed(int(seeds))
+        return Prepared(defaults, shapes, str(self._device), model.summary, parameters, self._progress)
+
+    def attach(self, segment: Segment, plan: ArenaPlan) -> int:
+        self._arena = plan.open(segment.map())
+        return self._arena.weights.publish(self._arrays())
+
+    def update(self, columns: list[int]) -> Updated:
+        self.pulse.proceed(Phase.UPDATE)
+        batch = gather(self._arena.rollouts, columns)
+        lags = self._arena.weights.latest - batch.versions
+        try:
+            metrics = self._learn(batch)
+        except BaseException:
+            self._undo()
+            raise
+        wrong = [name for name, value in metrics.items() if not math.isfinite(value)] or self._non_finite_state()
+        if wrong:
+            self._undo()
+            fault = Fault("non_finite", "got a NaN or an infinity", f"{', '.join(wrong[:5])}", phase=Phase.UPDATE)
+            return Updated(self._progress, self._arena.weights.latest, {}, fault)
+        for name, tensor in self._state.items():
+            self._before[name].copy_(tensor)
+        self._count(batch)
+        metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
+        return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics)
+
+    def save(self, folder: Path, name: str | None, keep: int, meta: dict[str, Any]) -> tuple[Path, Progress] | Fault:
+        """Write a checkpoint under `name`, or else as the next periodic one."""
+        self.pulse.enter(Phase.SAVE)
+        state = io.BytesIO()
+        torch.save({key: tensor.cpu() for key, tensor in self._state.items()}, state)
+        path = folder / name if name else checkpoints.path_for(folder, self._progress.steps)
+        meta = {**meta, "spaces": self._spaces.description, "progress": asdict(self._progress)}
+        try:
+            folder.mkdir(exist_ok=True)
+            Checkpoint(path, meta, state.getvalue()).write()
+            checkpoints.prune(folder, keep)
+        except OSError as error:
+            return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
+        return path, self._progress
+
+    def _learn(self, batch: Rollout[Array]) -> dict[str, float]:
+        self.pulse.enter(Phase.UPDATE)
+        metrics = self._algorithm.update(batch.map(lambda array: to_tensor(array, self._device)), self._progress.steps)
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _undo(self) -> None:
+        self._algorithm.eval()
+        for name, tensor in self._state.items():
+            tensor.copy_(self._before[name])
+
+    def _non_finite_state(self) -> list[str]:
+        floats = {name: tensor for name, tensor in self._state.items() if tensor.is_floating_point()}
+        if torch.stack([tensor.sum().cpu() for tensor in floats.values()]).isfinite().all():
+            return []
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        return [name for name, x in floats.items() if (self._before[name].isfinite() & ~x.isfinite()).any()]
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: tensor.cpu().numpy() for name, tensor in self._weights.items()}
+
+    def _count(self, batch: Rollout[Array]) -> None:
+        ended = batch.terminated | batch.truncated
+        self._finished[batch.envs[ended.any(0)]] = True
+        before = self._progress
+        self._progress = replace(
+            before,
+            steps=before.steps + ended.size,
+            updates=before.updates + 1,
+            every_env_finished=before.every_env_finished or bool(self._finished.all()),
+        )
+        self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
+
+
+def _restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+    saved = read_tensors(checkpoint)
+    ours, theirs = ({k: tuple(v.shape) for k, v in state.items()} for state in (algorithm.state_dict(), saved))
+    if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+        raise ConfigError(
+            f"The model settings do not fit the run being resumed: {name} would be {ours.get(name, 'absent')}, "
+            f"and was saved as {theirs.get(name, 'absent')}. Keep the model.* settings, or start a new run."
+        )
+    algorithm.load_state_dict(saved)
+
+
+def _trial_batch(config: Config, spaces: Spaces, shapes: Shapes) -> Rollout[Array]:
+    """About one minibatch of blank steps, with a truncation in it, so that every path of an update runs."""
+    steps = int(config.algo.rollout_steps)
+    columns = min(-(-int(config.algo.minibatch_size) // steps), int(config.env.count))
+    store = allocate(shapes, steps, columns)
+    for obs, final, blank in zip(store.obs, store.final_obs, spaces.new_rows(1), strict=True):
+        obs[:], final[:] = blank, blank
+    store.truncated[0, 0] = True
+    store.incarnations[:] = -1
+    return gather(store, range(columns))

@@ -1,0 +1,1 @@
+"""Networks and distributions. They know spaces and settings, and nothing of processes."""

@@ -1,0 +1,152 @@
+"""The policy and value networks, on a shared encoder and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.config.schema import ModelConfig
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.distributions import ActionHead, Distribution
+from asyncrl.models.encoders import build_encoder
+from asyncrl.models.layers import MLP
+from asyncrl.models.memory import Memory
+from asyncrl.rollout import Rollout
+
+#: The most input elements that go through the encoder at once outside a minibatch, to bound the memory of a CNN.
+_CHUNK_ELEMENTS = 1 << 23
+
+
+@dataclass(slots=True)
+class Inputs:
+    """All that the networks read for some rows: [N, ...], or with memory [T, B, ...] and a [B, S] `state`."""
+
+    prepared: list[Tensor]
+    mask: Tensor | None = None
+    previous: Tensor | None = None
+    starts: Tensor | None = None
+    state: Tensor | None = None
+
+
+class ActorCritic(nn.Module):
+    """The state that an env carries is the memory's, then (with `feed_previous`) its last action and reward.
+
+    Whoever steps the env writes that reward into the last column, and zeroes the row when an episode ends.
+    """
+
+    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
+        super().__init__()
+        self.encoder = encoder = build_encoder(spaces, config)
+        self.head = head = ActionHead(spaces, config.initial_log_std)
+        self._masked = spaces.mask is not None
+        self._previous_size = head.input_size + 1 if config.feed_previous else 0
+        self.memory: Memory | None = None
+        self.state_size, features = 0, encoder.size
+        if config.memory != "none":
+            self.memory = Memory(config.memory, features + self._previous_size, config.memory_size)
+            self.state_size = self.memory.state_size + max(self._previous_size, 1)
+            features += config.memory_size
+        self.actor = MLP([features, *config.hidden, head.input_size], config.activation, 0.01)
+        self.critic = MLP([features, *config.hidden, 1], config.activation, 1.0)
+        recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
+        self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
+        self._acting = (encoder, self.memory, self.actor, head)  # spares four module look-ups a step
+
+    def act(self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """One step of N envs. Returns the raw actions, their packed distribution and the next state."""
+        encoder, memory, actor, head = self._acting
+        features = encoder.forward(encoder.prepare(obs))
+        if memory is not None:
+            core, previous = state[:, : memory.state_size], state[:, memory.state_size :]
+            output, core = memory.forward(self._with_previous(features, previous)[None], core)
+            features = torch.cat([output[0], features], 1)
+        distribution = head.forward(actor.forward(features), obs[-1] if self._masked else None)
+        actions = distribution.sample(noise)
+        if memory is not None:
+            last_action = [head.encode(actions)] if self._previous_size else []
+            state = torch.cat([core, *last_action, core.new_zeros(len(core), 1)], 1)
+        return actions, distribution.pack(), state
+
+    def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
+        """The distribution and the value of each row, flattened to [N]."""
+        if inputs.starts is None:
+            return self._heads(self.encoder.forward(inputs.prepared), inputs.mask)
+        features = self.encoder.forward([x.flatten(0, 1) for x in inputs.prepared])
+        features = self._remember(features.unflatten(0, inputs.starts.shape), inputs).flatten(0, 1)
+        return self._heads(features, None if inputs.mask is None else inputs.mask.flatten(0, 1))
+
+    @torch.no_grad()
+    def review(self, rollout: Rollout[Tensor]) -> tuple[Inputs, Distribution, Tensor, Tensor]:
+        """Run the current networks over a rollout.
+
+        Returns its inputs for later passes, the distribution of each step [T * B], V of each step's observation
+        [T, B], and V of the observation that truly followed it [T, B]: the final one where it was truncated.
+        """
+        steps, columns = rollout.rewards.shape
+        prepared = self.encoder.prepare([x.flatten(0, 1) for x in rollout.obs])
+        features = self._encode(prepared)
+        rows, places = rollout.truncated.nonzero(as_tuple=True)
+        final = self._encode(self.encoder.prepare(rollout.final_obs)) if len(rows) else None
+        count = steps * columns
+        mask = rollout.obs[-1][:steps].flatten(0, 1) if self._masked else None
+        inputs = Inputs([x[:count] for x in prepared], mask)
+        if self.memory is not None:
+            features = features.unflatten(0, (steps + 1, columns))
+            whole, continued = self._sequence(rollout)
+            if final is not None:
+                final = self._remember_final(features, final, whole, continued, rows + 1, places)
+            features = self._remember(features, whole).flatten(0, 1)
+            assert whole.previous is not None and whole.starts is not None
+            timed = [x.unflatten(0, (steps, columns)) for x in inputs.prepared]
+            timed_mask = rollout.obs[-1][:steps] if self._masked else None
+            inputs = Inputs(timed, timed_mask, whole.previous[:steps], whole.starts[:steps], whole.state)
+        values = self.critic.forward(features).view(steps + 1, columns)
+        next_values = values[1:].clone()
+        if final is not None:
+            next_values[rows, places] = self.critic.forward(final)[:, 0]
+        return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
+
+    def observe(self, rollout: Rollout[Tensor]) -> None:
+        """Move the observation statistics. That changes the policy, so it belongs between updates."""
+        self.encoder.observe([x[:-1].flatten(0, 1) for x in rollout.obs])
+
+    def _heads(self, features: Tensor, mask: Tensor | None) -> tuple[Distribution, Tensor]:
+        return self.head.forward(self.actor.forward(features), mask), self.critic.forward(features).squeeze(1)
+
+    def _encode(self, prepared: list[Tensor]) -> Tensor:
+        rows = max(1, _CHUNK_ELEMENTS // sum(x[0].numel() for x in prepared))
+        chunks = [self.encoder.forward(chunk) for chunk in zip(*(x.split(rows) for x in prepared), strict=True)]
+        return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
+
+    def _with_previous(self, features: Tensor, previous: Tensor) -> Tensor:
+        if not self._previous_size:
+            return features
+        return torch.cat([features, previous[..., :-1], previous[..., -1:].asinh()], -1)
+
+    def _remember(self, features: Tensor, inputs: Inputs) -> Tensor:
+        assert self.memory and inputs.previous is not None and inputs.starts is not None and inputs.state is not None
+        output = self.memory.unroll(self._with_previous(features, inputs.previous), inputs.starts, inputs.state)
+        return torch.cat([output, features], 2)
+
+    def _sequence(self, rollout: Rollout[Tensor]) -> tuple[Inputs, Tensor]:
+        """The memory's inputs for all T + 1 rows, and `previous` as it would be had no episode ended."""
+        assert self.memory
+        done = rollout.terminated | rollout.truncated
+        starts = torch.cat([torch.zeros_like(done[:1]), done])
+        core, first = rollout.state[:, : self.memory.state_size], rollout.state[:, self.memory.state_size :]
+        last_action = [self.head.encode(rollout.actions)] if self._previous_size else []
+        continued = torch.cat([first[None], torch.cat([*last_action, rollout.rewards[..., None]], 2)])
+        return Inputs([], None, continued * ~starts[..., None], starts, core), continued
+
+    def _remember_final(
+        self, features: Tensor, final: Tensor, whole: Inputs, continued: Tensor, rows: Tensor, places: Tensor
+    ) -> Tensor:
+        """Replay each truncated column with the final observation where the next episode's first one stood."""
+        assert whole.previous is not None and whole.starts is not None and whole.state is not None
+        features, previous, starts = features[:, places], whole.previous[:, places], whole.starts[:, places]
+        at = (rows, torch.arange(len(rows), device=rows.device))
+        features[at], previous[at], starts[at] = final, continued[rows, places], False
+        return self._remember(features, Inputs([], None, previous, starts, whole.state[places]))[at]

@@ -1,0 +1,107 @@
+"""The distribution over raw actions: independent categorical choices, then independent Gaussians."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.envs.spaces import Spaces
+
+#: Finite, so that a forbidden action's probability times its log is 0 and not NaN.
+_FORBIDDEN = -1e9
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+@dataclass(slots=True)
+class Distribution:
+    """`logits` has one [N, choices, n] tensor for each run of choices of equal size; `mean` is [N, D] or None."""
+
+    logits: list[Tensor]
+    mean: Tensor | None
+    log_std: Tensor | None
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log p(actions) [N] and the mean entropy, a scalar."""
+        log_probs, entropies, start = [], [], 0
+        for logits in self.logits:
+            log_p, end = logits.log_softmax(2), start + logits.shape[1]
+            log_probs.append(log_p.gather(2, actions[:, start:end, None].long()).sum((1, 2)))
+            entropies.append((log_p.exp() * log_p).sum() / -len(actions))
+            start = end
+        if self.mean is not None and self.log_std is not None:
+            z = ((actions[:, start:] if start else actions) - self.mean) * (-self.log_std).exp()
+            spread = self.log_std.sum(-1) + self.mean.shape[1] * _LOG_SQRT_2PI
+            log_probs.append((z * z).sum(1) * -0.5 - spread)
+            entropies.append(spread.mean() + self.mean.shape[1] / 2)
+        return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+
+    def sample(self, noise: Tensor | None) -> Tensor:
+        """Raw actions [N, A], given a row of `ActionHead.noise` for each. With no noise, the most likely."""
+        parts, start = [], 0
+        for logits in self.logits:
+            if noise is not None:
+                end = start + logits.shape[1] * logits.shape[2]
+                logits, start = logits + noise[:, start:end].view(logits.shape), end
+            parts.append(logits.argmax(2).float())
+        if self.mean is not None and self.log_std is not None:
+            if noise is None:
+                parts.append(self.mean)
+            else:
+                parts.append(torch.addcmul(self.mean, self.log_std.exp(), noise[:, start:] if start else noise))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def pack(self) -> Tensor:
+        """[N, P], as rollouts store it."""
+        parts = [logits.flatten(1) for logits in self.logits]
+        if self.mean is not None and self.log_std is not None:
+            parts += [self.mean, self.log_std.expand_as(self.mean)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+class ActionHead(nn.Module):
+    """Reads a network's output as a distribution over the action space."""
+
+    def __init__(self, spaces: Spaces, initial_log_std: float) -> None:
+        super().__init__()
+        self._choices, self._logits, self._continuous = spaces.choices, sum(spaces.choices), spaces.continuous
+        self._runs: list[list[int]] = []
+        for n in spaces.choices:
+            if self._runs and self._runs[-1][1] == n:
+                self._runs[-1][0] += 1
+            else:
+                self._runs.append([1, n])
+        self.log_std = nn.Parameter(torch.full((self._continuous,), initial_log_std)) if self._continuous else None
+        self.input_size = self._logits + self._continuous
+        self.action_size = len(spaces.choices) + self._continuous
+        self.packed_size = self._logits + 2 * self._continuous
+
+    def forward(self, output: Tensor, mask: Tensor | None) -> Distribution:
+        if not self._logits:
+            return Distribution([], output, self.log_std)
+        logits, mean = output.split([self._logits, self._continuous], 1) if self._continuous else (output, None)
+        if mask is not None:
+            logits = torch.where(mask, logits, _FORBIDDEN)
+        return Distribution(self._split(logits), mean, self.log_std if self._continuous else None)
+
+    def unpack(self, packed: Tensor) -> Distribution:
+        logits, mean, log_std = packed.split([self._logits, self._continuous, self._continuous], 1)
+        return Distribution(self._split(logits), *((mean, log_std) if self._continuous else (None, None)))
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        """Gumbel noise for the logits and normal noise for the means, on the CPU."""
+        gumbel = -torch.empty(rows, self._logits).exponential_(generator=generator).clamp_(min=1e-20).log_()
+        return torch.cat([gumbel, torch.randn(rows, self._continuous, generator=generator)], 1)
+
+    def encode(self, actions: Tensor) -> Tensor:
+        """Raw actions [..., A] as a network's input [..., input_size]."""
+        picks = [nn.functional.one_hot(actions[..., i].long(), n).float() for i, n in enumerate(self._choices)]
+        return torch.cat([*picks, actions[..., len(picks) :].clamp(-1, 1)], -1)
+
+    def _split(self, logits: Tensor) -> list[Tensor]:
+        if len(self._runs) <= 1:
+            return [logits.unflatten(1, run) for run in self._runs]
+        parts = logits.split([count * n for count, n in self._runs], 1)
+        return [part.unflatten(1, run) for part, run in zip(parts, self._runs, strict=True)]

@@ -1,0 +1,70 @@
+"""The plain networks that models are made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class MLP(nn.Module):
+    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float) -> None:
+        super().__init__()
+        *hidden, last = (nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
+        self.layers = nn.ModuleList([*map(orthogonal, hidden), orthogonal(last, output_gain)])
+        self._activation = torch.tanh_ if activation == "tanh" else torch.relu_
+        # At these sizes, calling each layer as a module would cost as much as its arithmetic.
+        self._tensors = [(layer.weight, layer.bias) for layer in (*hidden, last)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self._tensors
+        for weight, bias in hidden:
+            x = self._activation(F.linear(x, weight, bias))
+        return F.linear(x, *last)
+
+
+def nature_cnn(channels: int) -> list[nn.Module]:
+    """Mnih et al. (2015)."""
+    shapes = ((channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
+    return [layer for shape in shapes for layer in (orthogonal(nn.Conv2d(*shape)), nn.ReLU(inplace=True))]
+
+
+def impala_cnn(channels: int) -> list[nn.Module]:
+    """The residual network of Espeholt et al. (2018)."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((channels, 16, 32, 32)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(3, 2, 1), _Residual(outputs)]
+        layers.append(_Residual(outputs))
+    return [*layers, nn.ReLU()]
+
+
+def grid_cnn(channels: int, side: int) -> list[nn.Module]:
+    """For boards and mazes, where every cell counts: no stride until the grid is large."""
+    layers: list[nn.Module] = [orthogonal(nn.Conv2d(channels, 16, 3)), nn.ReLU(inplace=True)]
+    if side > 16:
+        layers += [orthogonal(nn.Conv2d(16, 32, 3, 2)), nn.ReLU(inplace=True)]
+    return layers
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.second(self.first(x.relu()).relu())
+        return x + y

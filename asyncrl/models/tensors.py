@@ -1,0 +1,36 @@
+"""Moving arrays to a device."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from asyncrl.errors import ConfigError
+from asyncrl.rollout.data import Array
+
+# Apple GPUs have no float64, and torch has few kernels for wide unsigned integers.
+_NARROWED = {np.dtype("float64"): np.float32, **{np.dtype(f"uint{bits}"): np.int64 for bits in (16, 32, 64)}}
+CPU = torch.device("cpu")
+
+
+def to_tensor(array: Array, device: torch.device = CPU) -> torch.Tensor:
+    """Pixels cross as bytes. On the CPU the tensor may share the array's memory."""
+    narrowed = _NARROWED.get(array.dtype)
+    tensor = torch.from_numpy(array if narrowed is None else array.astype(narrowed))
+    return tensor if device is CPU else tensor.to(device)
+
+
+def choose_device(name: str, *, large: bool) -> torch.device:
+    """A named device must exist. `auto` takes a GPU only for a large model: a small one is faster on the CPU."""
+    if name == "auto":
+        found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = found if large else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"learner.device is {name}, but torch {torch.__version__} finds {torch.cuda.device_count()} CUDA devices. "
+            "Install a CUDA build of torch and its driver, or set learner.device=cpu."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ConfigError("learner.device is mps, but torch finds no Apple GPU. Set learner.device=cpu.")
+    return CPU if device.type == "cpu" else device

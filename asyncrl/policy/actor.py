@@ -1,0 +1,55 @@
+"""A copy of the model that follows the published weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from asyncrl.algorithms import ALGORITHMS
+from asyncrl.config import Config
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.tensors import CPU, to_tensor
+from asyncrl.rollout.data import Array
+from asyncrl.rollout.weights import WeightBoard
+
+_NOISE_ROWS = 4096
+
+
+class Actor:
+    def __init__(
+        self, config: Config, spaces: Spaces, board: WeightBoard, seed: int, device: torch.device = CPU
+    ) -> None:
+        self._model = ALGORITHMS[config.algo.name].build_model(config, spaces).to(device).eval().requires_grad_(False)
+        self._tensors = self._model.state_dict()
+        self._board, self._device = board, device
+        self._generator = torch.Generator().manual_seed(seed)
+        self._noise, self._used = torch.empty(0), 0
+        self._version, self._pinned = 0, False
+
+    def pin(self, version: int | None) -> None:
+        """Act with exactly this version from now on, or with None follow the latest."""
+        self._pinned = version is not None
+        if self._pinned and version != self._version:
+            self._version = self._board.read(self._load, version)
+
+    def act(self, obs: list[Array], state: Array) -> tuple[Array, Array, Array, int]:
+        """Sample for N envs. Returns raw actions, their distribution, the next state and the policy version."""
+        if not self._pinned and self._version != self._board.latest:
+            self._version = self._board.read(self._load)
+        device, start, end = self._device, self._used, self._used + len(state)
+        if end > len(self._noise):
+            # Drawn in bulk: a call to the generator costs more than a small network's whole forward pass.
+            self._noise = self._model.head.noise(max(_NOISE_ROWS, len(state)), self._generator).to(device)
+            start, end = 0, len(state)
+        self._used = end
+        actions, behaviour, next_state = self._model.act(
+            [to_tensor(rows, device) for rows in obs], to_tensor(state, device), self._noise[start:end]
+        )
+        if device is not CPU:
+            actions, behaviour, next_state = actions.cpu(), behaviour.cpu(), next_state.cpu()
+        return actions.numpy(), behaviour.numpy(), next_state.numpy(), self._version
+
+    def _load(self, weights: Mapping[str, Array]) -> None:
+        for name, tensor in self._tensors.items():
+            tensor.copy_(torch.from_numpy(weights[name]))

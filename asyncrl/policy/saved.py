@@ -1,0 +1,92 @@
+"""A trained policy, loaded from a checkpoint."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from asyncrl.algorithms import ALGORITHMS
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.sources import from_text
+from asyncrl.config.validate import validate
+from asyncrl.envs.actions import ActionDecoder
+from asyncrl.envs.observations import Observations
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import BadData, CheckpointError
+from asyncrl.models.tensors import to_tensor
+from asyncrl.rollout.data import Array
+
+
+def read_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """The algorithm's state. Nothing in the file is run as code."""
+    try:
+        tensors: dict[str, torch.Tensor] = torch.load(io.BytesIO(checkpoint.state), "cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        raise CheckpointError(f"{checkpoint.path} holds something other than tensors, and was not loaded.") from None
+    return tensors
+
+
+class Policy:
+    """Acts for one env: raw observations in, actions that the env accepts out."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, *, trust_code: bool = False, encoder: str | Callable[..., Any] | None = None
+    ) -> None:
+        saved = from_text(checkpoint.meta["config"])
+        if encoder is not None:
+            saved["model"]["encoder"] = encoder
+        elif saved["model"]["encoder"] is not None and not trust_code:
+            raise CheckpointError(
+                f"{checkpoint.path} uses the encoder {saved['model']['encoder']}, and loading it would run that "
+                "code. If you trust it, pass trust_code=True."
+            )
+        config = validate({"env": {"id": "unused"}, "algo": saved["algo"], "model": saved["model"]})
+        self.spaces = Spaces(checkpoint.meta["spaces"])
+        with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
+            self._model = ALGORITHMS[config.algo.name].build_model(config, self.spaces).eval().requires_grad_(False)
+        tensors = read_tensors(checkpoint).items()
+        self._model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
+        self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
+        self._rows = self.spaces.new_rows(1)
+        self._generator = torch.Generator()
+        self._generator.seed()
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """Call between episodes: it clears the memory. A seed makes sampled actions repeat."""
+        self._state = torch.zeros(1, self._model.state_size)
+        if seed is not None:
+            self._generator.manual_seed(seed)
+
+    def act(self, observation: Any, mask: Any = None, sample: bool = False, *, reward: float = 0.0) -> Any:
+        """The most likely action, or with `sample` a drawn one.
+
+        A policy that was trained with masks needs `mask`, unless the observation holds it. One that was trained
+        with `model.feed_previous` reads `reward`, the reward for its last action.
+        """
+        if mask is None and self.spaces.mask == "observation" and isinstance(observation, Mapping):
+            mask = observation.get("action_mask")
+        if (mask is None) != (self.spaces.mask is None):
+            trained = "with action masks, so pass mask=" if mask is None else "without action masks, so pass none"
+            raise ValueError(f"This policy was trained {trained}.")
+        try:
+            self._observations.write(observation, self._rows, 0)
+            if mask is not None:
+                self._observations.write_mask(mask, self._rows, 0)
+            if problem := self._observations.first_non_finite(self._rows):
+                raise BadData(problem[1])
+        except BadData as error:
+            raise ValueError(str(error)) from None
+        return self.act_on_rows(self._rows, sample, reward)
+
+    def act_on_rows(self, rows: list[Array], sample: bool, reward: float) -> Any:
+        """`act`, for an observation that has been checked and laid out as rollouts store it."""
+        if self._model.state_size:
+            self._state[0, -1] = float(reward)
+        noise = self._model.head.noise(1, self._generator) if sample else None
+        actions, _, self._state = self._model.act([to_tensor(leaf) for leaf in rows], self._state, noise)
+        return self._decode(actions.numpy())[0]

@@ -1,0 +1,257 @@
+"""The supervisor's handle on one child process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, replace
+from operator import methodcaller
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from asyncrl.errors import Fault, Phase
+from asyncrl.errors.frames import describe_dump
+from asyncrl.process import system
+from asyncrl.process.framing import Unframer, frame
+from asyncrl.process.output import Output
+from asyncrl.process.pulse import INTERRUPT, Pulse
+from asyncrl.process.timing import Deadline, StillTimer
+
+T = TypeVar("T")
+TICK_S = 0.1
+_STACK_WAIT_S = 0.25
+
+
+class ChildFault(Exception):
+    """A call raised in the child, or the child was lost."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a child is for, and the terms that it works under."""
+
+    name: str
+    service: str
+    deadline: Callable[[Phase], Deadline]
+    on_slow: Callable[[Fault], None]
+
+
+@dataclass(frozen=True)
+class Launched:
+    process: subprocess.Popen[bytes]
+    mark: int
+    pulse: Pulse
+    channel: socket.socket
+    stacks: socket.socket
+
+
+class _Stream(asyncio.Protocol):
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self._on_data = on_data
+        self.closed = asyncio.get_running_loop().create_future()
+
+    def data_received(self, data: bytes) -> None:
+        self._on_data(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+
+class Child(Executor):
+    """An executor over one process. `submit(fn)` runs `fn(service)` there, in order and under the role's deadlines.
+
+    Unlike a thread, the process can be killed when it is stuck. Use a child from its own event loop only.
+    """
+
+    def __init__(self, role: Role, launched: Launched, output: Output, threads: Executor) -> None:
+        self.role, self.launched, self.pulse, self.pid = role, launched, launched.pulse, launched.process.pid
+        self._output, self._threads = output, threads
+        self._loop = asyncio.get_running_loop()
+        self.lost: asyncio.Future[Fault] = self._loop.create_future()
+        self._dismissed: asyncio.Future[Fault] = self._loop.create_future()
+        self.timer = StillTimer()
+        self._calls: deque[Future[Any]] = deque()
+        self._interrupted = False
+        self._unframer = Unframer()
+        self._dump = bytearray()
+        self._asking = asyncio.Lock()
+        self._channel, self._stacks = _Stream(self._receive), _Stream(self._dump.extend)
+        self._pipe = _Stream(output.add)
+        self._transports: list[Any] = []
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def connect(self) -> None:
+        loop, launched = self._loop, self.launched
+        self._transports = [
+            (await loop.create_connection(lambda: self._channel, sock=launched.channel))[0],
+            (await loop.create_connection(lambda: self._stacks, sock=launched.stacks))[0],
+            (await loop.connect_read_pipe(lambda: self._pipe, launched.process.stdout))[0],
+        ]
+        self._watcher = asyncio.create_task(self._watch(), name=f"watch {self.role.name}")
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        assert not args and not kwargs, "the function's only argument is the service"
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        if self.lost.done():
+            future.set_exception(ChildFault(self.lost.result()))
+            return future
+        request = frame(cloudpickle.dumps((fn, self._interrupted)))
+        self._interrupted = False
+        self._calls.append(future)
+        if not self._transports[0].is_closing():
+            self._transports[0].write(request)
+        return future
+
+    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
+        return self._loop.run_in_executor(self, methodcaller(method, *args))
+
+    def interrupt(self) -> None:
+        """Ask the child to drop the calls made so far, at its next safe point. They return None."""
+        self.pulse.cells[INTERRUPT] = 1
+        self._interrupted = True
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._calls)
+
+    def dismiss(self, fault: Fault) -> None:
+        """Have this child's user give it up. Unlike a lost child, it can still be asked to close."""
+        if not self._dismissed.done():
+            self._dismissed.set_result(fault)
+
+    async def during(self, waiting: Awaitable[T]) -> T:
+        """Await something, but raise as soon as this child is lost or dismissed."""
+        future = asyncio.ensure_future(waiting)
+        try:
+            if not future.done():
+                await asyncio.wait([future, self._dismissed], return_when=asyncio.FIRST_COMPLETED)
+            if future.done():
+                return future.result()
+            raise ChildFault(self._dismissed.result())
+        finally:
+            future.cancel()
+
+    def attribute(self, fault: Fault) -> Fault:
+        return replace(fault, who=self.role.name, pid=self.pid)
+
+    async def locate(self, *, wake: bool = False) -> tuple[str, str]:
+        """Where the child is now: the user's `file:line` and the stack. `wake` continues a stopped process."""
+        async with self._asking:
+            if system.is_stopped(self.pid) and not wake:
+                return "", "It is stopped, by SIGSTOP or a debugger."
+            if not self.pulse.read().beats or self._transports[1].is_closing():
+                return "", "It has no stack to show: it is starting or has ended."
+            self._dump.clear()
+            self._transports[1].write(b"?")
+            if wake:
+                self.launched.process.send_signal(signal.SIGCONT)
+            if not await self._await_dump():
+                # Native code holds the GIL, so the frames stand still and a signal handler can safely read them.
+                self.launched.process.send_signal(system.DUMP_SIGNAL)
+                await self._await_dump()
+            where, stack = await self._read_dump()
+            return where, stack or "It did not answer the request for its stack."
+
+    async def _overdue(self, action: str, advice: str, *, final: bool) -> Fault:
+        phase, env, _ = self.pulse.read()
+        detail = "its process was stopped, by SIGSTOP or a debugger" if system.is_stopped(self.pid) else ""
+        where, stack = await self.locate(wake=final)
+        fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
+        return self.attribute(fault)
+
+    async def reap(self) -> None:
+        """Kill the child and all that it started, and release what the supervisor holds for it."""
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        self._lose(self.attribute(Fault("crash", "was ended by the supervisor")))
+        await self._loop.run_in_executor(self._threads, self._kill)
+        await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # its last words
+        channel, stacks, pipe = self._transports
+        channel.abort()
+        stacks.abort()
+        pipe.close()
+        await asyncio.wait([self._channel.closed, self._stacks.closed, self._pipe.closed], timeout=1)
+
+    def _kill(self) -> None:
+        process = self.launched.process
+        if process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        system.kill_marked(self.launched.mark.__eq__)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel: nothing more can be done
+            process.wait(2)
+
+    def _receive(self, data: bytes) -> None:
+        for payload in self._unframer.feed(data):
+            if self.lost.done():
+                return
+            result, fault = pickle.loads(payload)
+            if fault is None:
+                self._calls.popleft().set_result(result)
+            else:
+                self._calls.popleft().set_exception(ChildFault(self.attribute(fault)))
+
+    def _lose(self, fault: Fault) -> None:
+        if not self.lost.done():
+            self.lost.set_result(fault)
+        self.dismiss(fault)
+        while self._calls:
+            self._calls.popleft().set_exception(ChildFault(fault))
+
+    async def _watch(self) -> None:
+        warned_of = None
+        # Poll as well as listen: a fork of the child keeps the channel open after the child has died.
+        while not self._channel.closed.done() and self.launched.process.poll() is None:
+            reading = self.pulse.read()
+            deadline = self.role.deadline(reading.phase)
+            still_s = self.timer.sample(self._loop.time(), reading if self.busy else None)
+            if still_s >= deadline.seconds:
+                return self._lose(await self._overdue(*deadline.missed(), final=True))
+            if still_s >= deadline.warn_s and warned_of != reading:
+                warned_of = reading
+                self.role.on_slow(await self._overdue(*deadline.nearing(), final=False))
+                continue
+            await asyncio.wait([self._channel.closed], timeout=TICK_S)
+        return self._lose(await self._obituary())
+
+    async def _obituary(self) -> Fault:
+        await asyncio.wait([self._stacks.closed, self._pipe.closed], timeout=TICK_S)
+        for _ in range(30):
+            if (code := self.launched.process.poll()) is not None:
+                break
+            await asyncio.sleep(0.01)
+        phase, env, _ = self.pulse.read()
+        where, stack = await self._read_dump()
+        action = "closed its pipe to the supervisor" if code is None else system.describe_exit(code)
+        advice = "If nobody killed it, the system probably ran out of memory." if code == -signal.SIGKILL else ""
+        fault = Fault("crash", action, phase=phase, env=env, where=where, traceback=stack, advice=advice)
+        return self.attribute(replace(fault, output=self._output.tail()))
+
+    async def _await_dump(self) -> bool:
+        """Wait for a dump to arrive and stop growing."""
+        size, give_up = 0, self._loop.time() + _STACK_WAIT_S
+        while len(self._dump) != size or (not size and self._loop.time() < give_up):
+            size = len(self._dump)
+            await asyncio.sleep(0.03)
+        return size > 0
+
+    async def _read_dump(self) -> tuple[str, str]:
+        dump = self._dump.decode(errors="replace")
+        self._dump.clear()
+        return await self._loop.run_in_executor(self._threads, describe_dump, dump)

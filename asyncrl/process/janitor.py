@@ -1,0 +1,22 @@
+"""A small process that outlives the supervisor just long enough to kill whatever the run started."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+
+from asyncrl.process.system import kill_marked
+
+#: A mark is the run's number, followed by this many bits that count its children.
+CHILD_BITS = 24
+
+
+def main(supervisor: int, run: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    # Stdin closes when the supervisor dies, unless a fork of its host holds it open; then the parent changes.
+    while os.getppid() == supervisor and not select.select([sys.stdin], [], [], 0.5)[0]:
+        pass
+    kill_marked(lambda mark: mark >> CHILD_BITS == run)

@@ -1,0 +1,98 @@
+"""The inside of every child: build one service object, then answer calls on it, one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import pickle
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.errors import BadData, ConfigError, Fault, Phase
+from asyncrl.errors.frames import describe_exception
+from asyncrl.process import system
+from asyncrl.process.framing import Unframer, frame
+from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
+
+
+class Service:
+    """What a child offers. The supervisor calls its methods by name."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self.pulse = pulse
+
+    def idle(self, channel: socket.socket) -> None:
+        """Do background work, if there is any, until the next call arrives on `channel`."""
+
+    def close(self) -> None:
+        """Release what killing the process would not."""
+
+
+def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shared_fds: int) -> None:
+    system.mark_self()
+    for fd in (channel_fd, stack_fd, pulse_fd, *shared_fds):
+        os.set_inheritable(fd, False)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _offer_stacks(stack_fd)
+    pulse = Pulse(system.Segment(pulse_fd).map())
+    pulse.enter(Phase.BOOT)
+    module, _, name = service_name.partition(":")
+    service: Service = getattr(importlib.import_module(module), name)(pulse)
+    channel, unframer, pid = socket.socket(fileno=channel_fd), Unframer(), os.getpid()
+    channel.setblocking(True)
+    pulse.enter(Phase.IDLE)
+    with contextlib.suppress(ConnectionError):
+        while data := channel.recv(1 << 16):
+            for request in unframer.feed(data):
+                reply = _answer(service, request)
+                if os.getpid() != pid:  # the user's code forked, and the copy fell out of it
+                    os._exit(1)
+                pulse.enter(Phase.IDLE)
+                channel.sendall(frame(reply))
+            service.idle(channel)
+    os._exit(0)
+
+
+def _answer(service: Service, request: bytes) -> bytes:
+    try:
+        call: Callable[[Service], Any]
+        call, resumes = pickle.loads(request)
+        if resumes:
+            service.pulse.cells[INTERRUPT] = 0
+        return pickle.dumps((call(service), None))
+    except Interrupted:
+        return pickle.dumps((None, None))
+    except BaseException as error:  # sys.exit() in an env is a fault like any other
+        phase, env, _ = service.pulse.read()
+        return pickle.dumps((None, fault_from(error, phase, env)))
+
+
+def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fault:
+    if isinstance(error, ConfigError):
+        return Fault("config", "refused the settings", str(error))
+    if isinstance(error, BadData):
+        return Fault("bad_data", "got bad data", str(error), phase=phase, env=env, where=error.where)
+    detail, where, traceback = describe_exception(error)
+    return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
+
+
+def _offer_stacks(fd: int) -> None:
+    """Write every thread's stack to `fd` on a crash, when a byte arrives on it, or on the dump signal."""
+
+    def answer() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [system.DUMP_SIGNAL])
+        with contextlib.suppress(OSError):
+            while os.read(fd, 64):
+                faulthandler.dump_traceback(fd)
+        os._exit(1)  # the supervisor is gone
+
+    faulthandler.enable(fd)
+    faulthandler.register(system.DUMP_SIGNAL, fd)
+    # Only the helper thread takes the signal: in any other it would cut short a system call of the env's.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [system.DUMP_SIGNAL])
+    threading.Thread(target=answer, name="asyncrl-stacks", daemon=True).start()

@@ -1,0 +1,62 @@
+"""The layout of a run's shared memory. Each process derives the same one from the same plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from mmap import mmap
+
+import numpy as np
+
+from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate
+from asyncrl.rollout.desk import Desk
+from asyncrl.rollout.weights import WeightBoard
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Arena:
+    rollouts: Rollout[Array]
+    weights: WeightBoard
+    desk: Desk
+
+
+@dataclass(frozen=True)
+class ArenaPlan:
+    shapes: Shapes
+    steps: int
+    columns: int
+    envs: int
+    versions: int
+
+    @property
+    def size(self) -> int:
+        carver = _Carver(None)
+        self._build(carver)
+        return carver.offset
+
+    def open(self, memory: mmap) -> Arena:
+        return self._build(_Carver(memory))
+
+    def _build(self, new: Allocate) -> Arena:
+        return Arena(
+            allocate(self.shapes, self.steps, self.columns, new),
+            WeightBoard(self.shapes.weights, self.versions, new),
+            Desk(self.shapes, self.envs, new),
+        )
+
+
+class _Carver:
+    """Cuts arrays out of `memory` one after another. With no memory it only adds up their sizes."""
+
+    def __init__(self, memory: mmap | None) -> None:
+        self._memory = memory
+        self.offset = 0
+
+    def __call__(self, shape: tuple[int, ...], dtype: str) -> Array:
+        start, count = self.offset, math.prod(shape)
+        self.offset += -(-count * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
+        if self._memory is None:
+            return np.empty(0)
+        return np.frombuffer(self._memory, dtype, count, start).reshape(shape)

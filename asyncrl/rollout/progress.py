@@ -1,0 +1,31 @@
+"""How far a run has come. The learner counts it, so a checkpoint's counters always match its weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+RECENT_EPISODES = 100
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    every_env_finished: bool = False
+
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        self.episodes += len(returns)
+        self.returns = (self.returns + returns)[-RECENT_EPISODES:]
+        self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
+
+    @property
+    def return_mean(self) -> float | None:
+        return fmean(self.returns) if self.returns else None
+
+    @property
+    def length_mean(self) -> float | None:
+        return fmean(self.lengths) if self.lengths else None

@@ -1,0 +1,1 @@
+"""The supervisor: it coordinates the children, and runs neither torch nor env code."""

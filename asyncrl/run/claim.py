@@ -1,0 +1,135 @@
+"""Taking a run directory, new or to resume, and working out the run's settings. All of it blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import secrets
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from asyncrl import checkpoints
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.config import Config
+from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
+from asyncrl.config.stored import to_plain
+from asyncrl.config.validate import validate
+from asyncrl.errors import ConfigError
+from asyncrl.process.system import try_lock
+from asyncrl.run import stored
+
+_OURS = (stored.CONFIG, stored.METRICS, stored.EVENTS, stored.STATUS, stored.SUMMARY, stored.HTTP, stored.RECORD)
+_OUR_FOLDERS = (stored.LOGS, checkpoints.FOLDER)
+
+
+@dataclass
+class Claim:
+    """Nothing that was in the directory has been changed yet."""
+
+    path: Path
+    lock: IO[bytes]
+    config: Config
+    created: list[Path]
+    fresh: bool
+    invocation: int = 0
+    checkpoint: Checkpoint | None = None
+    damaged: dict[Path, str] | None = None
+
+    def discard(self) -> None:
+        """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
+        if self.fresh:
+            for name in _OUR_FOLDERS:
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            for name in (*_OURS, stored.LOCK):
+                (self.path / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for folder in self.created:
+                    folder.rmdir()
+
+
+def claim(settings: Settings, folder: Path | None, *, resume: bool) -> Claim:
+    if resume and folder is None:
+        raise ConfigError("To resume, name the run's directory: --dir DIR, or dir= from Python.")
+    try:
+        if folder is not None and _holds_run(folder := folder.expanduser().absolute()):
+            return _reclaim(settings, folder, resume)
+        if resume and "env" not in settings:
+            raise ConfigError(f"{folder} holds no run to resume. Name an env or a config file to start one there.")
+        config = _seeded(validate(settings))
+        folder, created = _create(folder, config)
+        lock = _lock(folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot use {error.filename} for the run: {error.strerror}.") from None
+    if taken := [name for name in (*_OURS, *_OUR_FOLDERS) if (folder / name).exists()]:
+        lock.close()
+        raise ConfigError(f"{folder} already holds {', '.join(taken)}, which a run would overwrite. Choose another.")
+    return Claim(folder, lock, config, created, fresh=True)
+
+
+def _holds_run(folder: Path) -> bool:
+    return (folder / stored.RECORD).exists() or bool(checkpoints.listing(folder / checkpoints.FOLDER))
+
+
+def _reclaim(settings: Settings, folder: Path, resume: bool) -> Claim:
+    with contextlib.ExitStack() as on_error:
+        lock = on_error.enter_context(_lock(folder))
+        if not resume:
+            raise ConfigError(f"{folder} already holds a run. Continue it with --resume, or choose another --dir.")
+        record = stored.read_json(folder / stored.RECORD) or {"format": stored.FORMAT, "invocation": 0, "chosen": {}}
+        if record["format"] != stored.FORMAT:
+            raise ConfigError(f"{folder} has format {record['format']}, which needs a newer asyncrl.")
+        checkpoint, damaged = checkpoints.newest(folder / checkpoints.FOLDER)
+        saved = _saved_settings(folder, record["chosen"], checkpoint)
+        if settings.get("seed", 0) is None:
+            del settings["seed"]
+        config = _seeded(validate(merge(saved, settings)))
+        on_error.pop_all()
+    return Claim(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged)
+
+
+def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
+    if (folder / stored.CONFIG).exists():
+        saved = from_file(folder / stored.CONFIG)
+    else:
+        saved = from_text(checkpoint.meta["config"]) if checkpoint else {}
+    # What `auto` chose for the last machine is chosen afresh for this one.
+    for key, value in chosen.items():
+        section, name = key.split(".")
+        if saved.get(section, {}).get(name) == value:
+            saved = merge(saved, nest(key, "auto"))
+    return saved
+
+
+def _seeded(config: Config) -> Config:
+    return config if config.seed is not None else config.updated({"seed": secrets.randbits(31)})
+
+
+def _create(folder: Path | None, config: Config) -> tuple[Path, list[Path]]:
+    name = re.sub(r"[^\w.-]+", "-", to_plain(config)["env"]["id"].rpartition(":")[2].removeprefix("<python"))
+    stem = Path("runs", f"{name.strip('-.')[:80]}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+    for attempt in itertools.count(1):
+        path = folder or (stem if attempt == 1 else stem.with_name(f"{stem.name}-{attempt}"))
+        created = [place for place in (path, *path.parents) if not place.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.mkdir(exist_ok=folder is not None)
+        except FileExistsError:
+            if folder is not None:
+                raise
+        else:
+            break
+    return path, created
+
+
+def _lock(folder: Path) -> IO[bytes]:
+    file = (folder / stored.LOCK).open("ab")
+    for _ in range(10):  # `asyncrl status` holds it for an instant
+        if try_lock(file):
+            return file
+        time.sleep(0.03)
+    file.close()
+    raise ConfigError(f"{folder} is in use by a live run. Stop that one first, or choose another --dir.")

@@ -1,0 +1,135 @@
+"""Writing the run directory, on one thread of its own so that the loop never waits for a disk."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from asyncrl import checkpoints
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.stored import to_yaml
+from asyncrl.errors import Fault
+from asyncrl.files import append, replacing
+from asyncrl.process import output
+from asyncrl.run import stored
+from asyncrl.run.claim import Claim
+from asyncrl.run.context import Context
+from asyncrl.run.events import Event
+
+T = TypeVar("T")
+SET_ASIDE = "metrics.set-aside.jsonl"
+
+
+class RunDirectory:
+    """A write that fails is reported, and training goes on."""
+
+    def __init__(self, claim: Claim, context: Context, disk: Executor) -> None:
+        self.claim, self.path, self.checkpoint = claim, claim.path, claim.checkpoint
+        self.checkpoints = claim.path / checkpoints.FOLDER
+        self._context, self._disk = context, disk
+        self._damaged = claim.damaged or {}
+        self._lines: defaultdict[str, list[str]] = defaultdict(list)
+        self._failing: set[str] = set()
+        context.events.listeners.append(self._note)
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        # Shielded, so that what was handed to the thread is written even if the caller is cancelled.
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._disk, function, *args))
+
+    async def open(self) -> None:
+        await self.remove(stored.HTTP)
+        await self._attempt(stored.LOGS, lambda path: path.mkdir(exist_ok=True))
+        await self._attempt(stored.EVENTS, _drop_torn_line)
+        if self.claim.fresh:
+            await self.record({})
+
+    async def record(self, chosen: dict[str, Any]) -> None:
+        """Store the settings. `chosen` are those that `auto` picked for this machine."""
+        await self.write_json(
+            stored.RECORD, {"format": stored.FORMAT, "invocation": self.claim.invocation, "chosen": chosen}
+        )
+        await self.write(stored.CONFIG, to_yaml(self._context.config))
+
+    async def write(self, name: str, text: str, *, sync: bool = True, mode: int = 0o666) -> None:
+        def replace(path: Path) -> None:
+            with replacing(path, sync=sync, mode=mode) as file:
+                file.write(text.encode())
+
+        await self._attempt(name, replace)
+
+    async def write_json(self, name: str, content: dict[str, Any], *, sync: bool = True, mode: int = 0o666) -> None:
+        await self.write(name, json.dumps(content, indent=1, allow_nan=False) + "\n", sync=sync, mode=mode)
+
+    async def remove(self, name: str) -> None:
+        await self._attempt(name, lambda path: path.unlink(missing_ok=True))
+
+    async def flush(self) -> None:
+        """Write out the events, the metrics and the children's output."""
+        lines, self._lines, redact = self._lines, defaultdict(list), self._context.events.redact
+        writes = [self._attempt(name, append, "".join(rows).encode()) for name, rows in lines.items()]
+        for who, buffered in self._context.nursery.outputs.items():
+            if data := buffered.take():
+                name = f"{stored.LOGS}/{who.removeprefix('the ').replace(' ', '-')}.log"
+                writes.append(self._attempt(name, output.save, data, redact))
+        await asyncio.shield(asyncio.gather(*writes))
+
+    async def reload(self) -> Checkpoint | None:
+        self.checkpoint, self._damaged = await self.blocking(checkpoints.newest, self.checkpoints)
+        return self.checkpoint
+
+    async def rewind(self, steps: int) -> None:
+        """Set aside what lies past the checkpoint that was loaded: damaged newer ones, and metrics."""
+        damaged, self._damaged = self._damaged, {}
+        for path, problem in damaged.items():
+            message = f"{problem}. It was set aside as damaged, and the previous checkpoint is used."
+            self._context.events.emit("damaged_checkpoint", message, path=str(path))
+            await self._attempt(str(path), lambda path: path.replace(path.with_suffix(".damaged")))
+        await self.flush()
+        await self._attempt(stored.METRICS, _cut_metrics, steps)
+
+    def _note(self, event: Event) -> None:
+        if event["event"] == "update":
+            self._lines[stored.METRICS].append(json.dumps({k: v for k, v in event.items() if k != "event"}) + "\n")
+        else:
+            self._lines[stored.EVENTS].append(json.dumps(event) + "\n")
+
+    async def _attempt(self, name: str, action: Callable[..., object], *args: Any) -> None:
+        try:
+            await self.blocking(action, self.path / name, *args)
+            self._failing.discard(name)
+        except OSError as error:
+            if name not in self._failing:
+                self._failing.add(name)
+                action, outcome = "could not write to its directory", f"{self.path / name} is out of date."
+                self._context.events.fault(Fault("disk", action, error.strerror or str(error), outcome=outcome))
+
+
+def _cut_metrics(path: Path, steps: int) -> None:
+    if not path.is_file():
+        return
+    with path.open("rb+") as file:
+        kept = 0
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["steps"] > steps:
+                    break
+            except ValueError:
+                break
+            kept += len(line)
+        file.seek(kept)
+        rest = file.read()
+        if whole_lines := rest[: rest.rfind(b"\n") + 1]:
+            append(path.with_name(SET_ASIDE), whole_lines)
+        file.truncate(kept)
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A kill in mid-write leaves half a line, which would spoil the next one."""
+    if path.is_file() and not (content := path.read_bytes()).endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)

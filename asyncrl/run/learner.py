@@ -1,0 +1,161 @@
+"""The learner and the inference server, as the supervisor sees them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.stored import to_yaml
+from asyncrl.errors import Fault, RunFailed
+from asyncrl.process.child import Child, ChildFault
+from asyncrl.process.timing import MOST_IN_A_ROW, RestartBudget
+from asyncrl.rollout.messages import Prepared, Updated
+from asyncrl.rollout.progress import Progress
+from asyncrl.run.context import Context, Later
+from asyncrl.run.directory import RunDirectory
+from asyncrl.run.seat import Seat, model_error
+from asyncrl.run.workers import WorkerPool
+
+_LEARNER_STREAMS, _INFERENCE_STREAMS = 2, 3
+
+
+def _budget(context: Context) -> RestartBudget:
+    return RestartBudget(context.config.learner.max_restarts, math.inf, "learner.max_restarts")
+
+
+class LearnerSeat(Seat):
+    """A replacement starts from the latest checkpoint, and `progress` goes back with it."""
+
+    def __init__(
+        self, context: Context, pool: WorkerPool, directory: RunDirectory, on_update: Callable[[Updated], None]
+    ) -> None:
+        super().__init__(context, "the learner", "asyncrl.learner.service:Learner", _budget(context))
+        self._pool, self._directory, self._on_update = pool, directory, on_update
+        self.prepared: Later[Prepared] = Later()
+        self.ready = asyncio.Event()
+        self.progress = Progress()
+        self.metrics: dict[str, float] = {}
+        self.saved: tuple[Path, int] | None = None
+        self._non_finite: list[Fault] = []
+        if directory.checkpoint:
+            self.progress = Progress(**directory.checkpoint.meta["progress"])
+            self.saved = directory.checkpoint.path, self.progress.steps
+
+    async def work(self, child: Child) -> None:
+        context, pool = self.context, self._pool
+        spaces = (await child.during(pool.sample.get())).report.spaces
+        restoring = self.prepared.value is not None
+        checkpoint = await self._directory.reload() if restoring else self._directory.checkpoint
+        seeds = context.seeds.at(_LEARNER_STREAMS, self.incarnation)
+        path = checkpoint.path if checkpoint else None
+        prepared: Prepared = await child.call("prepare", context.config, spaces, seeds, context.cores, path)
+        if restoring:
+            await self._go_back(prepared.progress, checkpoint)
+        self.prepared.settle(prepared)
+        orders = await child.during(pool.orders.get())
+        orders.slots.ledger.published(await child.call("attach", context.nursery.segment, orders.arena))
+        self.state = "waiting"
+        self.ready.set()
+        await asyncio.wait([child.lost])
+        self.ready.clear()
+        raise ChildFault(child.lost.result())
+
+    async def update(self, columns: list[int]) -> None:
+        """Learn from a batch. If the learner is lost meanwhile, so is the batch."""
+        child = await self._ready_child()
+        self.state = "learning"
+        future = asyncio.get_running_loop().run_in_executor(child, methodcaller("update", columns))
+        future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
+        await self._outcome(child, asyncio.shield(future))
+        if len(self._non_finite) >= MOST_IN_A_ROW:
+            outcome = f"The run ended after {MOST_IN_A_ROW} such updates in a row. None of them was kept."
+            advice = "Lower algo.lr, or check the scale of the observations and rewards, and any model.encoder."
+            raise RunFailed(replace(self._non_finite[0], outcome=outcome, advice=advice))
+
+    async def save(self, meta: dict[str, Any], name: str | None = None) -> Path | Fault | None:
+        """Write a checkpoint. Returns its path, the fault that prevented it, or None if the learner was lost."""
+        child, config = await self._ready_child(), self.context.config
+        await self._directory.flush()  # so that the metrics reach at least as far as the checkpoint
+        meta = {**meta, "config": to_yaml(config)}
+        call = child.call("save", self._directory.checkpoints, name, config.checkpoint.keep, meta)
+        if (saved := await self._outcome(child, call)) is None:
+            return None
+        if isinstance(saved, Fault):
+            return child.attribute(replace(saved, advice="Make room on that disk. Earlier checkpoints are intact."))
+        path: Path = saved[0]
+        if name is None:
+            self.saved = path, saved[1].steps
+            self.context.events.emit("checkpoint", path=str(path), steps=saved[1].steps)
+        return path
+
+    @property
+    def unsaved_steps(self) -> int:
+        return self.progress.steps - (self.saved[1] if self.saved else 0)
+
+    def status(self) -> dict[str, Any]:
+        return {**super().status(), "device": self.prepared.value and self.prepared.value.device}
+
+    async def _ready_child(self) -> Child:
+        while not self.ready.is_set() or self.child is None or self.child.lost.done():
+            self.ready.clear()
+            await self.ready.wait()
+        return self.child
+
+    async def _outcome(self, child: Child, call: Awaitable[Any]) -> Any:
+        try:
+            return await call
+        except ChildFault as error:
+            if not child.lost.done():
+                raise RunFailed(model_error(error.fault)) from None
+            return None
+
+    def _record(self, future: asyncio.Future[Updated | None]) -> None:
+        if future.cancelled() or future.exception() or (updated := future.result()) is None:
+            return
+        assert self.child is not None and self._pool.orders.value is not None
+        self.state = "waiting"
+        self._pool.orders.value.slots.ledger.published(updated.version)
+        if updated.fault:
+            self._non_finite.append(self.child.attribute(updated.fault))
+            if len(self._non_finite) < MOST_IN_A_ROW:
+                self.context.events.fault(replace(self._non_finite[-1], outcome="That update was undone."))
+            return
+        self._non_finite.clear()
+        self.budget.worked()
+        self.progress, self.metrics = updated.progress, updated.metrics
+        self._on_update(updated)
+
+    async def _go_back(self, progress: Progress, checkpoint: Checkpoint | None) -> None:
+        lost, self.progress = self.progress.steps - progress.steps, progress
+        self.saved = (checkpoint.path, progress.steps) if checkpoint else None
+        await self._directory.rewind(progress.steps)
+        source = f"the checkpoint at step {progress.steps:,}" if checkpoint else "the start, as there is no checkpoint"
+        message = f"The learner was restored from {source}; {lost:,} steps were lost."
+        self.context.events.emit("restored", message, steps=progress.steps, steps_lost=lost)
+
+
+class InferenceSeat(Seat):
+    def __init__(self, context: Context, pool: WorkerPool) -> None:
+        super().__init__(context, "the inference server", "asyncrl.inference.service:InferenceServer", _budget(context))
+        self._pool = pool
+
+    async def work(self, child: Child) -> None:
+        context = self.context
+        orders = await child.during(self._pool.orders.get())
+        spaces = (await self._pool.sample.get()).report.spaces
+        seeds = context.seeds.at(_INFERENCE_STREAMS, self.incarnation)
+        self.state, steps = "serving", self._steps()
+        try:
+            await child.call("serve", context.config, spaces, context.nursery.segment, orders.arena, seeds)
+        finally:
+            if self._steps() > steps:
+                self.budget.worked()
+
+    def _steps(self) -> int:
+        return sum(seat.steps for seat in self._pool.seats)

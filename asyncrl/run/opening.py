@@ -1,0 +1,77 @@
+"""The scope that owns a run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.sources import Settings
+from asyncrl.errors import CheckpointError, Fault, RunFailed
+from asyncrl.run.claim import Claim, claim
+from asyncrl.run.context import Context
+from asyncrl.run.directory import RunDirectory
+from asyncrl.run.placement import with_env_count
+from asyncrl.run.run import Run
+from asyncrl.run.training import Training
+
+FrontEnds = Callable[[Run], AbstractAsyncContextManager[object]]
+
+
+@asynccontextmanager
+async def open_run(
+    settings: Callable[[], Settings], folder: Path | None, resume: bool, front_ends: FrontEnds
+) -> AsyncIterator[Run]:
+    """Leaving the scope, also by cancellation, checkpoints the run and waits until everything is reaped."""
+    loop, claims, keep = asyncio.get_running_loop(), list[Claim](), False
+
+    def prepare() -> Context:
+        try:
+            claims.append(claim(settings(), folder, resume=resume))
+        except CheckpointError as error:
+            outcome = "Nothing in the directory was changed."
+            raise RunFailed(Fault("disk", "cannot be resumed", str(error), outcome=outcome)) from None
+        return Context.create(with_env_count(claims[0].config), claims[0].invocation)
+
+    def release() -> None:
+        for taken in claims:
+            if not keep:
+                taken.discard()
+            taken.lock.close()
+
+    with ThreadPoolExecutor(1, "asyncrl-disk") as disk:
+        try:
+            context = await loop.run_in_executor(disk, prepare)
+            directory = RunDirectory(claims[0], context, disk)
+            await directory.open()
+            run = Run(Training(context, directory))
+            async with front_ends(run):
+                supervising = asyncio.create_task(run.supervise(), name=f"asyncrl {run.dir.name}")
+                try:
+                    yield run
+                finally:
+                    run.request_stop()
+                    try:
+                        await _outlast_cancellation(supervising)
+                    finally:
+                        keep = not run.refused
+                if not run.failure_seen:
+                    await run.wait()  # a failure that nobody has looked at is raised here, and not lost
+        finally:
+            await _outlast_cancellation(loop.run_in_executor(disk, release))
+
+
+async def _outlast_cancellation(future: asyncio.Future[Any]) -> None:
+    """Wait for `future` however often this task is cancelled, and only then pass the cancellation on."""
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+    future.result()

@@ -1,0 +1,67 @@
+"""The `auto` choices that follow the machine: how many workers, and where the policy runs. Decisions only."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from asyncrl.config import Config
+from asyncrl.rollout.messages import StepTiming
+
+DEFAULT_ENVS = 16
+_WAITING_STEP_S = 0.0005
+_MOST_WAITERS_PER_CORE = 32
+#: A round of env steps this short would be outweighed by the call to the policy before it.
+_WORTHWHILE_ROUND_S = 0.0001
+#: An env this fast leaves the learner as the limit, so the learner gets a core to itself.
+_FAST_STEP_S = 0.00001
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    central: bool
+    reason: str
+
+
+def with_env_count(config: Config) -> Config:
+    """`env.count` shapes the batch, so unlike the rest it never follows the machine."""
+    workers = config.workers.count
+    return config.filled({"env.count": DEFAULT_ENVS if workers == "auto" else max(DEFAULT_ENVS, workers)})
+
+
+def needs_timing(config: Config) -> bool:
+    return not config.deterministic and "auto" in (config.workers.count, config.workers.inference)
+
+
+def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: bool, gpu: bool = False) -> Placement:
+    envs = int(config.env.count)
+    waits = False
+    if coroutine:
+        workers, reason = max(1, min(cores - 1, envs // 256)), "the env is a coroutine, so each worker runs many"
+    elif timing is None:
+        workers, reason = cores, "one worker per core" if config.workers.count == "auto" else "as configured"
+    elif timing.wall_s >= _WAITING_STEP_S and timing.cpu_s < timing.wall_s / 2:
+        workers, waits = cores * _MOST_WAITERS_PER_CORE, True
+        reason = f"a step takes {_duration(timing.wall_s)}, mostly waiting, so envs advance independently"
+    else:
+        room = cores - 1 if timing.wall_s < _FAST_STEP_S else cores
+        workers = max(1, min(room, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
+        reason = f"a step takes {_duration(timing.wall_s)} of CPU, on {cores} cores"
+    workers = min(workers, envs) if config.workers.count == "auto" else config.workers.count
+    if config.workers.inference != "auto":
+        return Placement(workers, config.workers.inference == "central", reason)
+    # A copy of torch in each of many workers would cost far more memory and start-up time than it saves.
+    central = not config.deterministic and (gpu or (waits and workers > cores) or workers > 2 * cores)
+    return Placement(workers, central, reason)
+
+
+def share_envs(envs: int, workers: int) -> list[range]:
+    """Adjacent runs of env indices, as even as they can be."""
+    widths = (envs // workers + (worker < envs % workers) for worker in range(workers))
+    return [range(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} µs" if seconds < 0.001 else f"{seconds * 1e3:.1f} ms"

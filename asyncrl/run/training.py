@@ -1,0 +1,171 @@
+"""The main loop, and the tasks that run beside it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from asyncrl.errors import Fault, RunFailed
+from asyncrl.rollout.messages import Updated
+from asyncrl.run import stored
+from asyncrl.run.best import BestKeeper
+from asyncrl.run.clock import Clock
+from asyncrl.run.context import Context
+from asyncrl.run.directory import RunDirectory
+from asyncrl.run.learner import LearnerSeat
+from asyncrl.run.seat import Seat
+from asyncrl.run.slots import Slots
+from asyncrl.run.startup import Startup
+from asyncrl.run.watchdog import watch_for_stall, watch_memory
+from asyncrl.run.workers import WorkerPool
+
+_TICK_S = 0.1
+
+
+class Finished(Exception):
+    """One of the run's goals was reached. Raised to end all of its tasks."""
+
+
+class Training:
+    def __init__(self, context: Context, directory: RunDirectory) -> None:
+        self.context, self.directory = context, directory
+        self.pool = WorkerPool(context)
+        self.learner = LearnerSeat(context, self.pool, directory, self._log_update)
+        self.startup = Startup(context, self.pool, self.learner)
+        self.best = BestKeeper(context, directory, self.learner) if context.config.eval.every_steps else None
+        saved = directory.checkpoint.meta if directory.checkpoint else {}
+        self.clock = Clock(time.monotonic(), saved.get("elapsed_s", 0.0))
+        context.events.restarts = saved.get("restarts", 0)
+        self.slots: Slots | None = None
+        self.paused = False
+
+    @property
+    def seats(self) -> list[Seat]:
+        others = (self.startup.inference, self.best and self.best.evaluator)
+        return [*self.pool.seats, self.learner, *(seat for seat in others if seat)]
+
+    async def run(self) -> None:
+        """Never returns: ends with a group that holds `Finished`, or the first failure."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_time())
+            tasks.create_task(watch_memory(self.context, lambda: self.seats))
+            slots = await self.startup.run(tasks)
+            await self._begin(slots)
+            tasks.create_task(watch_for_stall(self.context, self.seats, self.waiting_for))
+            tasks.create_task(self._save_regularly())
+            if self.best:
+                tasks.create_task(self.best.evaluator.keep())
+                tasks.create_task(self.best.evaluate_regularly(self._meta))
+
+            while not (goal := self._goal_reached()):
+                columns = await slots.next_batch()
+                await self.learner.update(columns)
+                slots.release(columns)
+
+            slots.set_open(False)
+            if self.best:
+                await self.best.evaluate(self._meta())
+            raise Finished(goal)
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.clock.mark(time.monotonic(), None)
+        if self.slots:
+            self.slots.set_open(not paused)
+
+    async def save(self) -> Path | Fault:
+        while (saved := await self.learner.save(self._meta())) is None:
+            pass  # the learner was lost; its replacement is asked
+        return saved
+
+    async def save_last(self) -> None:
+        """The closing checkpoint. With the seats no longer kept, a learner that is not there will not come."""
+        learner = self.learner
+        if self.slots and learner.child and learner.ready.is_set() and not learner.child.lost.done():
+            learner.child.interrupt()
+            if isinstance(saved := await learner.save(self._meta()), Fault):
+                raise RunFailed(replace(saved, outcome=f"{learner.unsaved_steps:,} steps were not saved."))
+
+    def waiting_for(self) -> str | None:
+        """Who holds the run up at this moment, or None during a pause."""
+        pool, learner = self.pool, self.learner
+        if self.slots is None:
+            if pool.sample.value is None:
+                return f"the first env: {_doing(pool.seats[0])}" if pool.seats else "processes to start"
+            if late := [seat for seat in pool.seats if not seat.ready.is_set() and seat.envs_alive < len(seat.envs)]:
+                return f"envs, {pool.envs_alive} of {self.context.config.env.count} built: {_doing(late[0])}"
+            return f"the model: {_doing(learner)}" if learner.prepared.value is None else "workers to load the policy"
+        if self.paused:
+            return None
+        if learner.state != "waiting":
+            return "the learner's update" if _is_moving(learner) else f"an update: {_doing(learner)}"
+        busy = [seat for seat in self.seats if seat.child and seat.state != "waiting"]
+        slowest = max(busy, key=lambda seat: seat.child.timer.still_s if seat.child else 0, default=None)
+        return f"rollouts: {_doing(slowest)}" if slowest else "rollouts"
+
+    async def _begin(self, slots: Slots) -> None:
+        """Only now, with the settings proven, is a resumed run's directory changed."""
+        steps = self.learner.progress.steps
+        await self.directory.record(self.startup.chosen)
+        await self.directory.remove(stored.SUMMARY)
+        await self.directory.rewind(steps)
+        self.slots = slots
+        self.clock.mark(time.monotonic(), steps)
+        self.context.events.emit("started", **self.startup.summary, steps=steps, seed=self.context.config.seed)
+        slots.set_open(not self.paused)
+
+    def _goal_reached(self) -> str | None:
+        config, progress = self.context.config, self.learner.progress
+        if progress.steps >= config.total_steps:
+            return "total_steps"
+        target, mean = config.stop_at_return, progress.return_mean
+        if target is not None and mean is not None and progress.every_env_finished and mean >= target:
+            return "stop_at_return"
+        return None
+
+    async def _watch_time(self) -> None:
+        while (limit := self.context.config.max_time_s) is None or time.monotonic() - self.clock.started < limit:
+            await asyncio.sleep(_TICK_S)
+        raise Finished("max_time_s")
+
+    async def _save_regularly(self) -> None:
+        last = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            if self.learner.unsaved_steps and time.monotonic() - last >= self.context.config.checkpoint.every_s:
+                if isinstance(saved := await self.save(), Fault):
+                    self.context.events.fault(replace(saved, outcome="Training goes on, and will try again."))
+                last = time.monotonic()
+
+    def _meta(self) -> dict[str, float]:
+        return {"elapsed_s": self.clock.elapsed_s(time.monotonic()), "restarts": self.context.events.restarts}
+
+    def _log_update(self, updated: Updated) -> None:
+        progress, now = updated.progress, time.monotonic()
+        self.clock.mark(now, progress.steps)
+        self.context.events.emit(
+            "update",
+            steps=progress.steps,
+            updates=progress.updates,
+            episodes=progress.episodes,
+            elapsed_s=round(self.clock.elapsed_s(now), 4),
+            steps_per_s=round(self.clock.recent_rate(now), 1),
+            return_mean=progress.return_mean,
+            length_mean=progress.length_mean,
+            policy_version=updated.version,
+            **updated.metrics,
+        )
+
+
+def _is_moving(seat: Seat) -> bool:
+    return seat.state == "learning" and seat.child is not None and seat.child.timer.still_s < 2
+
+
+def _doing(seat: Seat) -> str:
+    if seat.child is None or seat.child.lost.done():
+        return f"{seat.name} is {seat.state}"
+    still_s, again = seat.child.timer.still_s, " (restarted)" if seat.incarnation and seat.state == "starting" else ""
+    since = f" for {still_s:.0f} s" if still_s >= 2 else ""
+    return f"{seat.name}{again} is in {seat.child.pulse.read().phase.label}{since}"

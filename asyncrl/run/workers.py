@@ -1,0 +1,138 @@
+"""The env workers, as the supervisor sees them."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Any
+
+from asyncrl.errors import Fault, RunFailed
+from asyncrl.process.child import Child, ChildFault
+from asyncrl.rollout.arena import ArenaPlan
+from asyncrl.rollout.messages import Assignment, Collected, EnvReport, EnvRules, StepTiming
+from asyncrl.run.context import Context, Later
+from asyncrl.run.placement import Placement, needs_timing, share_envs
+from asyncrl.run.seat import EnvSeat
+from asyncrl.run.slots import Slots
+
+_WORKER_STREAMS = 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What worker 0 found out from the first env."""
+
+    report: EnvReport
+    timing: StepTiming | None
+
+
+@dataclass(frozen=True)
+class Orders:
+    arena: ArenaPlan
+    slots: Slots
+    model: bytes | None
+    in_step: bool
+
+
+class WorkerPool:
+    """Start-up settles `sample`, then `placement`, then `orders`. A replacement finds them settled."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.seats: list[WorkerSeat] = []
+        self.sample: Later[Sample] = Later()
+        self.placement: Later[Placement] = Later()
+        self.orders: Later[Orders] = Later()
+        self.most_envs_alive = 0
+
+    def grow(self, count: int, tasks: asyncio.TaskGroup) -> None:
+        shares = share_envs(int(self.context.config.env.count), count)
+        for number in range(len(self.seats), count):
+            self.seats.append(WorkerSeat(self, number, shares[number]))
+            tasks.create_task(self.seats[-1].keep())
+        for seat, envs in zip(self.seats, shares, strict=True):
+            seat.envs = envs
+
+    @property
+    def envs_alive(self) -> int:
+        return sum(seat.envs_alive for seat in self.seats)
+
+    def status(self) -> list[dict[str, Any]]:
+        total = sum(seat.steps for seat in self.seats) or 1
+        return [
+            {"id": s.number, **s.status(), "envs": len(s.envs), "steps": s.steps, "share": round(s.steps / total, 4)}
+            for s in self.seats
+        ]
+
+
+class WorkerSeat(EnvSeat):
+    def __init__(self, pool: WorkerPool, number: int, envs: range) -> None:
+        super().__init__(pool.context, f"worker {number}", "asyncrl.worker.service:Worker")
+        self._pool, self.number, self.envs = pool, number, envs
+        self.steps = 0
+        self.ready = asyncio.Event()
+
+    async def work(self, child: Child) -> None:
+        try:
+            orders = await self._start(child)
+        finally:
+            self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)
+        self.ready.set()
+        while True:
+            self.state = "waiting"
+            grant = await child.during(orders.slots.acquire(self.number))
+            self.state = "collecting"
+            while not self._report(child, await child.during(child.call("collect", *grant))):
+                pass
+            orders.slots.fill(self.number)
+            self.steps += orders.arena.steps * len(self.envs)
+            self.budget.worked()
+
+    def check_memory(self) -> None:
+        limit = self.context.config.workers.max_memory_mb
+        if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
+            advice = "Look for a leak in the env, or raise workers.max_memory_mb."
+            fault = Fault("memory", f"holds {self.memory_mb:.0f} MB, over the limit of {limit:g} MB", advice=advice)
+            self.child.dismiss(self.child.attribute(fault))
+
+    async def retire(self) -> None:
+        await super().retire()
+        if orders := self._pool.orders.value:
+            orders.slots.abandon(self.number)
+
+    def explain(self, fault: Fault) -> Fault:
+        started, wanted = self._pool.most_envs_alive, self.context.config.env.count
+        if self.ready.is_set() or not 0 < started < int(wanted):
+            return fault
+        advice = f"Only {started} of {wanted} envs started. If no more can exist at once, set env.count={started}."
+        if len(self.envs) > 1:
+            advice += " If a process can hold only one, set workers.count to env.count."
+        return replace(fault, advice=f"{advice} {fault.advice}".strip())
+
+    async def _start(self, child: Child) -> Orders:
+        context, pool = self.context, self._pool
+        seeds = context.seeds.at(_WORKER_STREAMS, self.number, self.incarnation)
+        report: EnvReport = await child.call("build", context.recipe, self.envs.start, seeds, self.incarnation)
+        if self.number == 0 and pool.sample.value is None:
+            timed = needs_timing(context.config) and not report.coroutine
+            pool.sample.settle(Sample(report, await child.call("probe") if timed else None))
+        placement = await child.during(pool.placement.get())
+        await child.call("grow", self.envs, not placement.central)
+        orders = await child.during(pool.orders.get())
+        spaces, limits = (await pool.sample.get()).report.spaces, context.config.workers
+        rules = EnvRules(**{name: getattr(limits, name) for name in EnvRules.__annotations__})
+        job = Assignment(self.envs, spaces, orders.arena, orders.model, orders.in_step, rules)
+        await child.call("attach", context.nursery.segment, job)
+        return orders
+
+    def _report(self, child: Child, collected: Collected) -> bool:
+        for fault in collected.warnings:
+            self.context.events.warning(child.attribute(fault))
+        for fault in collected.recovered:
+            self.restarts += 1
+            self.context.events.fault(child.attribute(fault), restarted=True)
+        if collected.fatal:
+            raise RunFailed(child.attribute(collected.fatal))
+        if collected.stuck:
+            raise ChildFault(child.attribute(collected.stuck))
+        return collected.full

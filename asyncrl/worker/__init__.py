@@ -1,0 +1,1 @@
+"""The processes that hold envs: training workers, the evaluator and the checker."""

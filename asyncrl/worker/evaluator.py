@@ -1,0 +1,48 @@
+"""What the supervisor can ask of the evaluator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.envs.build import seed_globals
+from asyncrl.errors import Phase
+from asyncrl.process.serve import Service
+from asyncrl.rollout.messages import EnvRecipe, Episode, Seeds
+from asyncrl.worker.host import EnvHost
+
+
+class Evaluator(Service):
+    """Plays whole episodes on one env, one after another, so that short episodes are not favoured."""
+
+    _host: EnvHost | None = None
+
+    def build(self, recipe: EnvRecipe, index: int, seeds: Seeds) -> None:
+        self._host = EnvHost(self.pulse, recipe, seeds, 0)
+        self._env, self._built, self._rows = self._host.open(index)
+
+    def load(self, checkpoint: Checkpoint, encoder: str | Callable[..., Any] | None) -> None:
+        self.pulse.enter(Phase.BOOT)
+        from asyncrl.policy.saved import Policy  # after the env: some simulators must be loaded before torch
+
+        self.pulse.enter(Phase.MODEL)
+        self._policy = Policy(checkpoint, encoder=encoder)
+        self._env.require(self._policy.spaces)
+
+    def play(self, seed: int, sample: bool, cap: int) -> Episode:
+        """`cap` ends an episode of an env that has no time limit."""
+        assert self._host is not None
+        host, env, rows = self._host, self._env, self._rows
+        seed_globals(seed)
+        host.reset(env, rows, seed)
+        self._policy.reset(seed)
+        reward, terminated, truncated = 0.0, False, False
+        while not (terminated or truncated) and (self._built.has_limit or env.steps < cap):
+            self.pulse.proceed(Phase.POLICY)
+            reward, terminated, truncated = host.step(env, self._policy.act_on_rows(rows, sample, reward), rows)
+        return Episode(env.total_reward, env.steps, capped=not (terminated or truncated))
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()

@@ -1,0 +1,88 @@
+"""Building, driving and closing envs in this process, with the phase of each call on the pulse."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from asyncrl.envs.build import Built, EnvMaker, seed_globals
+from asyncrl.envs.checked import CheckedEnv, resolved
+from asyncrl.errors import Phase
+from asyncrl.process.pulse import ENVS_ALIVE, Pulse
+from asyncrl.rollout.data import Array
+from asyncrl.rollout.messages import EnvRecipe, Seeds
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class EnvHost:
+    def __init__(self, pulse: Pulse, recipe: EnvRecipe, seeds: Seeds, incarnation: int) -> None:
+        self.pulse, self.seeds, self.incarnation = pulse, seeds, incarnation
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._alive: dict[int, Built] = {}
+        pulse.enter(Phase.BUILD)
+        seed_globals(int(seeds))
+        self.maker = EnvMaker(recipe)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Made only for envs that need it, and running only while they do: a plain env may run a loop of its own."""
+        if self._loop is None:
+            import asyncio
+
+            self._loop = asyncio.new_event_loop()
+        return self._loop
+
+    def call(self, phase: Phase, index: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Make one call into an env under that phase's deadline, and wait for it if it is a coroutine."""
+        self.pulse.enter(phase, index)
+        result = function(*args, **kwargs)
+        return self.loop.run_until_complete(resolved(result)) if inspect.isawaitable(result) else result
+
+    def open(self, index: int) -> tuple[CheckedEnv, Built, list[Array]]:
+        """Build and reset an env. Returns it with a row that holds its first observation."""
+        built = self.adopt(index, self.call(Phase.BUILD, index, self.maker.create, index))
+        result = self.call(Phase.RESET, index, built.env.reset, seed=self.seed_for(index, self.incarnation))
+        env = CheckedEnv(built, index, self.incarnation, result)
+        rows = env.spaces.new_rows(1)
+        env.accept_reset(result, rows, 0)
+        env.check_values(rows, 0)
+        return env, built, rows
+
+    def adopt(self, index: int, env: Any) -> Built:
+        self._alive[index] = built = self.maker.finish(env)
+        self.pulse.cells[ENVS_ALIVE] = len(self._alive)
+        return built
+
+    def release(self, index: int) -> Callable[[], Any]:
+        """Forget an env, and return the call that closes it."""
+        built = self._alive.pop(index, None)
+        self.pulse.cells[ENVS_ALIVE] = len(self._alive)
+        return getattr(built and built.env, "close", lambda: None)
+
+    def seed_for(self, index: int, incarnation: int) -> int:
+        return int(self.seeds.at(index, incarnation))
+
+    def reset(self, env: CheckedEnv, rows: list[Array], seed: int | None = None) -> None:
+        arguments = {} if seed is None else {"seed": seed}
+        env.accept_reset(self.call(Phase.RESET, env.index, env.env.reset, **arguments), rows, 0)
+        env.check_values(rows, 0)
+
+    def step(self, env: CheckedEnv, action: Any, rows: list[Array]) -> tuple[float, bool, bool]:
+        outcome = env.accept_step(self.call(Phase.STEP, env.index, env.env.step, action), rows, 0)
+        env.check_values(rows, 0)
+        return outcome
+
+    def close(self) -> None:
+        """Close every env, even if some raise; then raise the first such error."""
+        errors: list[tuple[int, Exception]] = []
+        for index in list(self._alive):
+            try:
+                self.call(Phase.CLOSE, index, self.release(index))
+            except Exception as error:
+                errors.append((index, error))
+        if errors:
+            self.pulse.enter(Phase.CLOSE, errors[0][0])
+            raise errors[0][1]

@@ -1,0 +1,285 @@
+"""The rollout loop for coroutine envs: each advances at its own pace, under its own deadline."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from asyncrl.envs.actions import ActionDecoder
+from asyncrl.envs.checked import CheckedEnv, resolved
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import Fault, Phase
+from asyncrl.errors.frames import describe_coroutine
+from asyncrl.process.pulse import INTERRUPT, Interrupted
+from asyncrl.process.serve import fault_from
+from asyncrl.process.timing import LONGEST_TICK_S, Deadline, GiveUp, RestartBudget
+from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import Array, allocate, copy_column
+from asyncrl.rollout.messages import Assignment, Collected
+from asyncrl.worker.host import EnvHost
+from asyncrl.worker.lockstep import begin, end_episode
+from asyncrl.worker.remote import Acting
+
+_TICK_S = 0.1
+_CLOSE_S = 2.0
+#: A rebuilt env's incarnation is its worker's, with the count of its own rebuilds above these bits.
+_WORKER_BITS = 32
+
+
+@dataclass(slots=True)
+class _Lane:
+    """One env's place. `calls` counts its calls, so that the watch can tell whether it has moved."""
+
+    column: int
+    index: int
+    budget: RestartBudget
+    env: CheckedEnv | None = None
+    rebuilds: int = 0
+    t: int = 0
+    phase: Phase = Phase.RESET
+    in_call: bool = False
+    calls: int = 0
+    watched_call: int = -1
+    waited_s: float = 0.0
+    overdue: Fault | None = None
+    task: asyncio.Task[None] = field(init=False)
+
+
+class InFlight:
+    """Envs fill private columns and copy each finished one into the slot in hand; with no slot, they wait.
+
+    A fault in one env rebuilds that env alone. An env that blocks the loop is caught by the worker's own deadline.
+    """
+
+    def __init__(self, host: EnvHost, job: Assignment, first: CheckedEnv, obs: list[Array], actor: Acting) -> None:
+        self._host, self._pulse, self._loop, self._actor = host, host.pulse, host.loop, actor
+        self._spaces, self._rules, self._in_step = Spaces(job.spaces), job.rules, job.in_step
+        self._observations, self._decode = first.observations, ActionDecoder(self._spaces)
+        self._stage = allocate(job.arena.shapes, job.arena.steps, len(job.envs))
+        self._obs = [np.repeat(leaf, len(job.envs), 0) for leaf in obs]
+        self._state = np.zeros_like(self._stage.state)
+        budget = (job.rules.max_restarts, job.rules.restart_window_s, "workers.max_restarts")
+        self._lanes = [_Lane(column, index, RestartBudget(*budget)) for column, index in enumerate(job.envs)]
+        self._lanes[0].env = first
+        self._asking: list[tuple[_Lane, asyncio.Future[Any]]] = []
+        self._finished: list[tuple[_Lane, asyncio.Future[None]]] = []
+        self._slot: Rollout[Array] | None = None
+        self._filled = 0
+        self._news = Collected(full=False)
+        self._error: BaseException | None = None
+        self._wake = asyncio.Event()
+        self._stopping = False
+        self._watch = self._loop.create_task(self._watch_deadlines())
+        for lane in self._lanes:
+            lane.task = self._loop.create_task(self._keep(lane))
+
+    def fill(self, slot: Rollout[Array]) -> Collected:
+        """Returns when the slot is full, or earlier with news of a fault; it is then called again with that slot."""
+        self._slot = slot
+        self._loop.call_soon(self._deliver)
+        self._loop.call_soon(self._act)
+        self._loop.run_until_complete(self._until_news())
+        news, self._news = self._news, Collected(full=False)
+        return news
+
+    def idle(self, channel: socket.socket) -> None:
+        """Keep the loop turning, so that calls in flight complete and connections stay alive."""
+        called = self._loop.create_future()
+        self._loop.add_reader(channel, lambda: called.done() or called.set_result(None))
+        try:
+            self._loop.run_until_complete(called)
+        finally:
+            self._loop.remove_reader(channel)
+
+    def stop(self) -> None:
+        """Cancel the envs' calls, and close them side by side."""
+        self._stopping = True
+        self._pulse.enter(Phase.CLOSE)
+        tasks = [self._watch, *(lane.task for lane in self._lanes)]
+        for task in tasks:
+            task.cancel()
+        self._loop.run_until_complete(asyncio.wait(tasks, timeout=_CLOSE_S))
+        closing = [self._loop.create_task(self._close(lane)) for lane in self._lanes]
+        self._loop.run_until_complete(asyncio.wait(closing))
+        for task in closing:
+            task.result()
+
+    async def _until_news(self) -> None:
+        while True:
+            if self._error is not None:
+                self._pulse.enter(Phase.POLICY)
+                raise self._error
+            if self._pulse.cells[INTERRUPT]:
+                raise Interrupted
+            if self._news != Collected(full=False):
+                return
+            self._wake.clear()
+            await self._wake.wait()
+
+    async def _keep(self, lane: _Lane) -> None:
+        while True:
+            try:
+                if lane.env is None:
+                    await self._open(lane)
+                while True:
+                    await self._play(lane)
+                    lane.budget.worked()
+            except BaseException as error:  # an env may raise CancelledError or SystemExit of its own
+                if self._stopping or isinstance(error, GeneratorExit):
+                    return None
+                fault = lane.overdue or fault_from(error, lane.phase, lane.index)
+            lane.overdue = lane.env = None
+            lane.task.uncancel()
+            verdict = lane.budget.record(time.monotonic(), fault)
+            if isinstance(verdict, GiveUp) or fault.kind == "config":
+                fatal = verdict.conclude(fault, f"env {lane.index}") if isinstance(verdict, GiveUp) else fault
+                self._news = replace(self._news, fatal=self._news.fatal or fatal)
+                return self._wake.set()
+            self._news.recovered.append(replace(fault, outcome="That env is being rebuilt; the others go on."))
+            self._wake.set()
+            with contextlib.suppress(Exception):  # a consequence of the fault just reported
+                await self._close(lane)
+            await asyncio.sleep(verdict.after_s)
+            lane.rebuilds += 1
+
+    async def _open(self, lane: _Lane) -> None:
+        host, incarnation = self._host, lane.rebuilds << _WORKER_BITS | self._host.incarnation
+        built = host.adopt(lane.index, await self._call(lane, Phase.BUILD, host.maker.create, lane.index))
+        result = await self._call(lane, Phase.RESET, built.env.reset, seed=host.seed_for(lane.index, incarnation))
+        env = CheckedEnv(built, lane.index, incarnation, result)
+        env.require(self._spaces)
+        env.accept_reset(result, self._obs, lane.column)
+        env.check_values(self._obs, lane.column)
+        self._state[lane.column] = 0
+        lane.env = env
+
+    async def _play(self, lane: _Lane) -> None:
+        """One column, from its first step to its delivery."""
+        env, column, stage, obs, state = lane.env, lane.column, self._stage, self._obs, self._state
+        assert env is not None
+        begin(stage, column, state[column], env.index, env.incarnation)
+        for t in range(len(stage.rewards)):
+            lane.t, answer = t, self._loop.create_future()
+            if not self._asking or self._in_step:
+                self._loop.call_soon(self._act)
+            self._asking.append((lane, answer))
+            action = await answer
+            reward, terminated, truncated = env.accept_step(
+                await self._call(lane, Phase.STEP, env.env.step, action), obs, column
+            )
+            stage.rewards[t, column] = reward
+            if terminated or truncated:
+                end_episode(stage, t, column, env, terminated, obs)
+                env.accept_reset(await self._call(lane, Phase.RESET, env.env.reset), obs, column)
+                state[column] = 0
+            elif state.size:
+                state[column, -1] = reward
+        env.check_values(obs, column)
+        for leaf, rows in zip(stage.obs, obs, strict=True):
+            leaf[-1, column] = rows[column]
+        delivered = self._loop.create_future()
+        self._finished.append((lane, delivered))
+        self._deliver()
+        await delivered
+
+    async def _call(self, lane: _Lane, phase: Phase, function: Any, *args: Any, **kwargs: Any) -> Any:
+        lane.phase, lane.in_call = phase, True
+        lane.calls += 1
+        self._pulse.enter(phase, lane.index)  # in case it blocks
+        try:
+            result = await resolved(function(*args, **kwargs))
+        finally:
+            lane.in_call = False
+        if lane.overdue:  # it swallowed the cancellation
+            raise TimeoutError
+        return result
+
+    async def _close(self, lane: _Lane) -> None:
+        async with asyncio.timeout(_CLOSE_S):
+            await resolved(self._host.release(lane.index)())
+
+    def _act(self) -> None:
+        """Answer all the envs that have asked since the last turn of the loop, as one batch."""
+        asking = self._asking
+        if self._in_step:
+            if self._slot is None or len(asking) + self._filled < len(self._lanes):
+                return
+            asking.sort(key=lambda request: request[0].column)
+        self._asking = []
+        try:
+            self._answer([request for request in asking if not request[1].done()])
+        except BaseException as error:
+            self._error = error
+            self._wake.set()
+
+    def _answer(self, asking: list[tuple[_Lane, asyncio.Future[Any]]]) -> None:
+        while True:
+            columns = np.array([lane.column for lane, _ in asking], int)
+            obs = [leaf[columns] for leaf in self._obs]
+            if not (problem := self._observations.first_non_finite(obs)):
+                break
+            lane, answer = asking.pop(problem[0])
+            assert lane.env is not None
+            answer.set_exception(lane.env.bad_data(problem[1]))
+        if not asking:
+            return
+        stage, at = self._stage, (np.array([lane.t for lane, _ in asking]), columns)
+        self._pulse.enter(Phase.POLICY)
+        raw, stage.behaviour[at], self._state[columns], stage.versions[at] = self._actor.act(obs, self._state[columns])
+        self._pulse.enter(Phase.STEP)
+        stage.actions[at] = raw
+        for leaf, rows in zip(stage.obs, obs, strict=True):
+            leaf[at] = rows
+        for (_, answer), action in zip(asking, self._decode(raw), strict=True):
+            answer.set_result(action)
+
+    def _deliver(self) -> None:
+        while self._finished and self._slot is not None:
+            lane, delivered = self._finished.pop(0)
+            copy_column(self._stage, lane.column, self._slot, lane.column if self._in_step else self._filled)
+            if not delivered.done():
+                delivered.set_result(None)
+            self._filled += 1
+            if self._filled == len(self._lanes):
+                self._slot, self._filled, self._news = None, 0, replace(self._news, full=True)
+                self._wake.set()
+            elif self._in_step:
+                self._loop.call_soon(self._act)
+
+    async def _watch_deadlines(self) -> None:
+        """One task samples every env, so that a step costs no timer."""
+        last = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            elapsed_s, last = min(now - last, LONGEST_TICK_S), now
+            self._pulse.enter(Phase.STEP)
+            for lane in self._lanes:
+                if not lane.in_call or lane.watched_call != lane.calls:
+                    lane.watched_call, lane.waited_s = lane.calls, 0.0
+                else:
+                    self._check(lane, elapsed_s)
+            self._wake.set()
+
+    def _check(self, lane: _Lane, elapsed_s: float) -> None:
+        name = {Phase.BUILD: "start_timeout_s", Phase.RESET: "reset_timeout_s"}.get(lane.phase, "step_timeout_s")
+        deadline = Deadline(getattr(self._rules, name), f"workers.{name}")
+        before, lane.waited_s = lane.waited_s, lane.waited_s + elapsed_s
+        if lane.overdue:
+            if lane.waited_s > deadline.seconds + _CLOSE_S:  # it will not be cancelled: only a kill ends it
+                self._news = replace(self._news, stuck=lane.overdue)
+        elif lane.waited_s >= deadline.seconds:
+            lane.overdue = self._hang(lane, *deadline.missed())
+            lane.task.cancel()
+        elif before < deadline.warn_s <= lane.waited_s:
+            self._news.warnings.append(self._hang(lane, *deadline.nearing()))
+
+    def _hang(self, lane: _Lane, action: str, advice: str) -> Fault:
+        where, stack = describe_coroutine(lane.task.get_coro())
+        return Fault("hang", action, phase=lane.phase, env=lane.index, where=where, traceback=stack, advice=advice)

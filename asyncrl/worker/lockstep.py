@@ -1,0 +1,83 @@
+"""The rollout loop for plain envs: one call to the policy, then one step of each."""
+
+from __future__ import annotations
+
+import socket
+
+import numpy as np
+
+from asyncrl.envs.actions import ActionDecoder
+from asyncrl.envs.checked import CheckedEnv
+from asyncrl.errors import Phase
+from asyncrl.process.pulse import ENV, Pulse
+from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import Array
+from asyncrl.rollout.messages import Collected
+from asyncrl.worker.remote import Acting
+
+
+class Lockstep:
+    def __init__(self, pulse: Pulse, envs: list[CheckedEnv], obs: list[Array], actor: Acting, state_size: int) -> None:
+        self._pulse, self._envs, self._obs, self._actor = pulse, envs, obs, actor
+        self._state = np.zeros((len(envs), state_size), np.float32)
+        self._decode = ActionDecoder(envs[0].spaces)
+
+    def fill(self, slot: Rollout[Array]) -> Collected:
+        pulse, cells, envs, state = self._pulse, self._pulse.cells, self._envs, self._state
+        begin(slot, slice(None), state, [env.index for env in envs], [env.incarnation for env in envs])
+        rows = [leaf[0] for leaf in slot.obs]
+        for row, carried in zip(rows, self._obs, strict=True):
+            row[:] = carried
+        for t in range(len(slot.rewards)):
+            pulse.proceed(Phase.POLICY)
+            raw, slot.behaviour[t], state, slot.versions[t] = self._actor.act(rows, state)
+            slot.actions[t] = raw
+            actions, rows, rewards, ended = self._decode(raw), [leaf[t + 1] for leaf in slot.obs], [], []
+            pulse.enter(Phase.STEP)
+            for i, env in enumerate(envs):
+                cells[ENV] = env.index  # which also restarts the deadline
+                reward, terminated, truncated = env.accept_step(env.env.step(actions[i]), rows, i)
+                rewards.append(reward)
+                if terminated or truncated:
+                    end_episode(slot, t, i, env, terminated, rows)
+                    ended.append(i)
+                    pulse.enter(Phase.RESET, env.index)
+                    env.accept_reset(env.env.reset(), rows, i)
+                    pulse.enter(Phase.STEP)
+            if problem := envs[0].observations.first_non_finite(rows):
+                env = envs[problem[0]]
+                pulse.enter(Phase.STEP if env.steps else Phase.RESET, env.index)
+                env.refuse(problem[1])
+            slot.rewards[t] = rewards
+            if state.size:
+                state[:, -1] = rewards
+                state[ended] = 0
+        for row, carried in zip(rows, self._obs, strict=True):
+            carried[:] = row
+        self._state = state
+        return Collected()
+
+    def idle(self, channel: socket.socket) -> None:
+        """Plain envs do nothing between rollouts."""
+
+    def stop(self) -> None:
+        pass
+
+
+def begin(
+    slot: Rollout[Array], columns: slice | int, state: Array, envs: list[int] | int, incarnations: list[int] | int
+) -> None:
+    slot.state[columns], slot.envs[columns], slot.incarnations[columns] = state, envs, incarnations
+    slot.terminated[:, columns] = slot.truncated[:, columns] = False
+
+
+def end_episode(slot: Rollout[Array], t: int, i: int, env: CheckedEnv, terminated: bool, rows: list[Array]) -> None:
+    """Record that step `t` of column `i` ended an episode, before a reset overwrites its observation in `rows`."""
+    env.check_values(rows, i)
+    slot.episode_returns[t, i], slot.episode_lengths[t, i] = env.total_reward, env.steps
+    if terminated:
+        slot.terminated[t, i] = True
+    else:
+        slot.truncated[t, i] = True
+        for final, row in zip(slot.final_obs, rows, strict=True):
+            final[t, i] = row[i]

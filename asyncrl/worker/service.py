@@ -1,0 +1,108 @@
+"""What the supervisor can ask of an env worker."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from asyncrl.envs.build import seed_globals
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import Phase
+from asyncrl.process.serve import Service
+from asyncrl.process.system import Segment
+from asyncrl.rollout.arena import Arena
+from asyncrl.rollout.data import window
+from asyncrl.rollout.messages import Assignment, Collected, EnvRecipe, EnvReport, Seeds, StepTiming
+from asyncrl.worker.host import EnvHost
+from asyncrl.worker.lockstep import Lockstep
+from asyncrl.worker.probe import RandomPlay
+from asyncrl.worker.remote import Acting, RemoteActor
+
+if TYPE_CHECKING:
+    from asyncrl.worker.in_flight import InFlight
+
+_PROBE_STEPS = 15
+_PROBE_S = 0.1
+_ACTOR_STREAM = 1 << 20
+
+
+class Worker(Service):
+    _host: EnvHost | None = None
+    _collector: Lockstep | InFlight | None = None
+
+    def build(self, recipe: EnvRecipe, first: int, seeds: Seeds, incarnation: int) -> EnvReport:
+        """Build the first env, and report what it is like."""
+        self._host = EnvHost(self.pulse, recipe, seeds, incarnation)
+        env, built, rows = self._host.open(first)
+        self._envs, self._rows, self._coroutine = [env], [rows], built.coroutine
+        return EnvReport(env.spaces.description, built.coroutine)
+
+    def probe(self) -> StepTiming:
+        """Time a few steps of the first env, then start it afresh."""
+        assert self._host is not None
+        env, rows = self._envs[0], self._rows[0]
+        play = RandomPlay(self._host, env, rows, 0)
+        while not play.step()[1] and len(play.wall_s) < _PROBE_STEPS and sum(play.wall_s) < _PROBE_S:
+            pass
+        seed_globals(int(self._host.seeds))
+        self._host.reset(env, rows, self._host.seed_for(env.index, env.incarnation))
+        return play.timing()
+
+    def grow(self, envs: range, local: bool) -> None:
+        """Build the other envs, and only then import torch: some simulators must be loaded before it."""
+        assert self._host is not None
+        for index in () if self._coroutine else envs[1:]:  # coroutine envs are built side by side, later
+            self.pulse.proceed(Phase.BUILD)
+            env, _, rows = self._host.open(index)
+            self._envs.append(env)
+            self._rows.append(rows)
+        if local:
+            self.pulse.enter(Phase.BOOT)
+            import torch
+
+            import asyncrl.policy.actor  # noqa: F401
+
+            torch.set_num_threads(1)
+
+    def attach(self, segment: Segment, job: Assignment) -> None:
+        assert self._host is not None
+        spaces = Spaces(job.spaces)
+        for env in self._envs:
+            env.require(spaces)
+        self._arena, self._width = job.arena.open(segment.map()), len(job.envs)
+        self._actor = actor = self._make_actor(job, spaces, self._arena, int(self._host.seeds.at(_ACTOR_STREAM)))
+        if self._coroutine:
+            from asyncrl.worker.in_flight import InFlight
+
+            self._collector = InFlight(self._host, job, self._envs[0], self._rows[0], actor)
+        else:
+            obs = [np.concatenate(rows) for rows in zip(*self._rows, strict=True)]
+            self._collector = Lockstep(self.pulse, self._envs, obs, actor, job.arena.shapes.state)
+
+    def collect(self, first_column: int, version: int | None) -> Collected:
+        """Fill a slot, with that version of the weights or else the latest."""
+        assert self._collector is not None
+        self._actor.pin(version)
+        return self._collector.fill(window(self._arena.rollouts, first_column, self._width))
+
+    def idle(self, channel: socket.socket) -> None:
+        if self._collector is not None:
+            self._collector.idle(channel)
+
+    def close(self) -> None:
+        collector, self._collector = self._collector, None
+        if collector is not None:
+            collector.stop()
+        if self._host is not None:
+            self._host.close()
+
+    def _make_actor(self, job: Assignment, spaces: Spaces, arena: Arena, seed: int) -> Acting:
+        if job.model is None:
+            return RemoteActor(arena.desk, job.envs.start, self.pulse)
+        from asyncrl.policy.actor import Actor
+
+        self.pulse.enter(Phase.MODEL)
+        return Actor(pickle.loads(job.model), spaces, arena.weights, seed)

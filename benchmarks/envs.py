@@ -1,0 +1,32 @@
+"""Envs that only the benchmarks use."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+
+def _latency_s(random: np.random.Generator) -> float:
+    return min(0.005 * random.lognormal(0, 1), 0.25)
+
+
+class SlowCartPole(gymnasium.Wrapper):
+    """A step waits as a remote simulator would: usually 5 ms, and sometimes far longer."""
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self._random = np.random.default_rng()
+
+    def step(self, action: Any) -> Any:
+        time.sleep(_latency_s(self._random))
+        return self.env.step(action)
+
+
+class CoroutineCartPole(SlowCartPole):
+    async def step(self, action: Any) -> Any:
+        await asyncio.sleep(_latency_s(self._random))
+        return self.env.step(action)

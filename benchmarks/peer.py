@@ -1,0 +1,47 @@
+"""Time Stable-Baselines3's PPO on one workload, and print its steps per second.
+
+python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+from benchmarks.workloads import WORKLOADS, steady_rate
+
+
+class Stopwatch(BaseCallback):
+    """Notes the time after each update."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self.marks: list[tuple[float, int]] = []
+
+    def _on_rollout_start(self) -> None:
+        self.marks.append((time.monotonic(), self.num_timesteps))
+
+    def _on_step(self) -> bool:
+        return len(self.marks) < 4 or self.marks[-1][0] - self.marks[0][0] < self.seconds
+
+
+def main(name: str, vector: str, threads: str, seconds: str) -> None:
+    workload = WORKLOADS[name]
+    torch.set_num_threads(int(threads))
+    # No Monitor and no VecNormalize: the peer at its fastest, doing less than asyncrl does.
+    envs = (DummyVecEnv if vector == "dummy" else SubprocVecEnv)([workload.make] * workload.envs)
+    settings = {"n_steps": workload.rollout_steps, "n_epochs": workload.epochs, "batch_size": workload.minibatch_size}
+    stopwatch = Stopwatch(float(seconds))
+    PPO("MlpPolicy", envs, device="cpu", seed=1, **settings).learn(10**10, stopwatch)
+    envs.close()
+    print(steady_rate(stopwatch.marks))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
