@@ -56,10 +56,14 @@ def _numbers(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
     scale = np.where(bounded, (near_high - near_low) / 2, 1.0)
     centre = np.where(bounded, near_low + scale, np.minimum(np.maximum(0.0, near_low + 1), near_high - 1))
     whole = leaf.dtype.kind != "f"
+    stretched, shape = bool((scale != 1).any() or centre.any()), (-1, *leaf.shape)
+    if leaf.dtype == np.float32:  # the usual case needs no conversion
+        low, high, scale, centre = (part.astype(np.float32) for part in (low, high, scale, centre))
 
     def decode(raw: Array) -> list[Any]:
-        values = np.minimum(np.maximum(raw[:, columns] * scale + centre, low), high)
-        values = (np.rint(values) if whole else values).astype(leaf.dtype).reshape(-1, *leaf.shape)
+        values = np.maximum(raw[:, columns] * scale + centre if stretched else raw[:, columns], low)
+        np.minimum(values, high, out=values)
+        values = (np.rint(values) if whole else values).astype(leaf.dtype, copy=False).reshape(shape)
         return list(values) if leaf.shape else [np.asarray(value) for value in values]
 
     return decode

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import reprlib
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,11 @@ from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.data import Array
+
+_SCALARS = (float, int, np.floating, np.integer)
+_FLAGS = (bool, np.bool_)
+_PAIRS = (tuple, list)
+_INFOS = (Mapping, type(None))
 
 
 class CheckedEnv:
@@ -49,7 +55,7 @@ class CheckedEnv:
             self.refuse(f"step() returned {_brief(result)}, expected 5 values. {OLD_API}")
         try:
             if type(reward) is not float:
-                reward = _number(reward, "reward")
+                reward = float(reward) if isinstance(reward, _SCALARS) else _number(reward, "reward")
             if not -LARGEST <= reward <= LARGEST:
                 raise BadData(f"reward is {str(reward).replace('nan', 'NaN')}")
             if terminated is not False or truncated is not False:
@@ -82,7 +88,7 @@ class CheckedEnv:
         return BadData(f"{moment}, {problem}", definition(self.env, method))
 
     def _unpack_reset(self, result: Any) -> tuple[Any, Any]:
-        if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], dict | None):
+        if not isinstance(result, _PAIRS) or len(result) != 2 or not isinstance(result[1], _INFOS):
             self.refuse(f"reset() returned {_brief(result)}, expected (observation, info). {OLD_API}")
         return result[0], result[1]
 
@@ -102,8 +108,6 @@ async def resolved(value: Any) -> Any:
 
 
 def _number(value: Any, name: str) -> float:
-    if isinstance(value, float | int | np.floating | np.integer | np.bool_):
-        return float(value)
     if not isinstance(value, str | bytes | complex):
         with contextlib.suppress(TypeError, ValueError):
             return float(np.asarray(value).item())
@@ -111,7 +115,7 @@ def _number(value: Any, name: str) -> float:
 
 
 def _flag(value: Any, name: str) -> bool:
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, _FLAGS):
         return bool(value)
     with contextlib.suppress(BadData):
         if (number := _number(value, name)) in (0, 1):

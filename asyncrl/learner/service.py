@@ -23,7 +23,7 @@ from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.process.pulse import Pulse
 from asyncrl.process.serve import Service
-from asyncrl.process.system import Segment
+from asyncrl.process.system import Segment, keep_freed_memory
 from asyncrl.rollout import Rollout, Shapes
 from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.rollout.data import Array, allocate, gather
@@ -40,6 +40,7 @@ class Learner(Service):
         # A scheduler signals every process of a job, and this one has the last checkpoint to write.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        keep_freed_memory()
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
     def prepare(

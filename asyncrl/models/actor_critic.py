@@ -24,7 +24,7 @@ _CHUNK_ELEMENTS = 1 << 23
 class Inputs:
     """All that the networks read for some rows: [N, ...], or with memory [T, B, ...] and a [B, S] `state`."""
 
-    prepared: list[Tensor]
+    prepared: Sequence[Tensor]
     mask: Tensor | None = None
     previous: Tensor | None = None
     starts: Tensor | None = None

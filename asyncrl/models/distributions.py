@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from asyncrl.envs.spaces import Spaces
 
@@ -27,15 +28,18 @@ class Distribution:
         """Return log p(actions) [N] and the mean entropy, a scalar."""
         log_probs, entropies, start = [], [], 0
         for logits in self.logits:
-            log_p, end = logits.log_softmax(2), start + logits.shape[1]
-            log_probs.append(log_p.gather(2, actions[:, start:end, None].long()).sum((1, 2)))
-            entropies.append((log_p.exp() * log_p).sum() / -len(actions))
+            # With the rows innermost, a softmax over a few actions is vectorised.
+            log_p, end = logits.permute(2, 1, 0).log_softmax(0), start + logits.shape[1]
+            log_probs.append(log_p.gather(0, actions.T[None, start:end].long()).sum((0, 1)))
+            entropies.append((log_p.exp() * log_p).sum() / -actions.shape[0])
             start = end
         if self.mean is not None and self.log_std is not None:
-            z = ((actions[:, start:] if start else actions) - self.mean) * (-self.log_std).exp()
-            spread = self.log_std.sum(-1) + self.mean.shape[1] * _LOG_SQRT_2PI
-            log_probs.append((z * z).sum(1) * -0.5 - spread)
-            entropies.append(spread.mean() + self.mean.shape[1] / 2)
+            errors = F.mse_loss(self.mean, actions[:, start:] if start else actions, reduction="none")
+            precision = (self.log_std * -2).exp()
+            distance = errors.mv(precision) if precision.ndim == 1 else (errors * precision).sum(1)
+            at_mean = torch.rsub(self.log_std.sum(-1), -self.mean.shape[1] * _LOG_SQRT_2PI)
+            log_probs.append(torch.sub(at_mean, distance, alpha=0.5))
+            entropies.append(self.mean.shape[1] / 2 - at_mean.mean())
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
 
     def sample(self, noise: Tensor | None) -> Tensor:
@@ -80,11 +84,11 @@ class ActionHead(nn.Module):
 
     def forward(self, output: Tensor, mask: Tensor | None) -> Distribution:
         if not self._logits:
-            return Distribution([], output, self.log_std)
+            return Distribution([], output, self._parameters["log_std"])
         logits, mean = output.split([self._logits, self._continuous], 1) if self._continuous else (output, None)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)
-        return Distribution(self._split(logits), mean, self.log_std if self._continuous else None)
+        return Distribution(self._split(logits), mean, self.log_std)
 
     def unpack(self, packed: Tensor) -> Distribution:
         logits, mean, log_std = packed.split([self._logits, self._continuous, self._continuous], 1)
@@ -97,7 +101,7 @@ class ActionHead(nn.Module):
 
     def encode(self, actions: Tensor) -> Tensor:
         """Raw actions [..., A] as a network's input [..., input_size]."""
-        picks = [nn.functional.one_hot(actions[..., i].long(), n).float() for i, n in enumerate(self._choices)]
+        picks = [F.one_hot(actions[..., i].long(), n).float() for i, n in enumerate(self._choices)]
         return torch.cat([*picks, actions[..., len(picks) :].clamp(-1, 1)], -1)
 
     def _split(self, logits: Tensor) -> list[Tensor]:

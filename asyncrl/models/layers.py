@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+_MANY_ROWS = 192
 
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
@@ -31,10 +32,26 @@ class MLP(nn.Module):
         self._tensors = [(layer.weight, layer.bias) for layer in (*hidden, last)]
 
     def forward(self, x: Tensor) -> Tensor:
-        *hidden, last = self._tensors
-        for weight, bias in hidden:
-            x = self._activation(F.linear(x, weight, bias))
-        return F.linear(x, *last)
+        tensors, activation = self._tensors, self._activation
+        if x.shape[0] >= _MANY_ROWS and x.is_cpu and activation is torch.tanh_:
+            tensors, activation = _for_sigmoid(tensors), torch.sigmoid_
+        for weight, bias in tensors[:-1]:
+            x = activation(F.linear(x, weight, bias))
+        return F.linear(x, *tensors[-1])
+
+
+def _for_sigmoid(tensors: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """The weights with which a sigmoid network equals the tanh one, by tanh(y) = 2 sigmoid(2y) - 1.
+
+    On some CPUs torch's sigmoid is ten times faster than its tanh.
+    """
+    changed = []
+    for i, (weight, bias) in enumerate(tensors):
+        takes_sigmoid, feeds_sigmoid = i > 0, i < len(tensors) - 1
+        if takes_sigmoid:
+            bias = bias - weight.sum(1)
+        changed.append((weight * 2.0 ** (takes_sigmoid + feeds_sigmoid), bias + bias if feeds_sigmoid else bias))
+    return changed
 
 
 def nature_cnn(channels: int) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from asyncrl.rollout.data import Array
 from asyncrl.rollout.weights import WeightBoard
 
 _NOISE_ROWS = 4096
+_NO_STATE = torch.empty(0)
 
 
 class Actor:
@@ -24,8 +25,9 @@ class Actor:
         self._tensors = self._model.state_dict()
         self._board, self._device = board, device
         self._generator = torch.Generator().manual_seed(seed)
-        self._noise, self._used = torch.empty(0), 0
+        self._noise, self._used = torch.empty(0).numpy(), 0
         self._version, self._pinned = 0, False
+        self._no_autograd = torch.inference_mode()
 
     def pin(self, version: int | None) -> None:
         """Act with exactly this version from now on, or with None follow the latest."""
@@ -40,15 +42,18 @@ class Actor:
         device, start, end = self._device, self._used, self._used + len(state)
         if end > len(self._noise):
             # Drawn in bulk: a call to the generator costs more than a small network's whole forward pass.
-            self._noise = self._model.head.noise(max(_NOISE_ROWS, len(state)), self._generator).to(device)
+            self._noise = self._model.head.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
             start, end = 0, len(state)
         self._used = end
-        actions, behaviour, next_state = self._model.act(
-            [to_tensor(rows, device) for rows in obs], to_tensor(state, device), self._noise[start:end]
-        )
+        with self._no_autograd:
+            actions, behaviour, memory = self._model.act(
+                [to_tensor(rows, device) for rows in obs],
+                to_tensor(state, device) if state.size else _NO_STATE,
+                to_tensor(self._noise[start:end], device),
+            )
         if device is not CPU:
-            actions, behaviour, next_state = actions.cpu(), behaviour.cpu(), next_state.cpu()
-        return actions.numpy(), behaviour.numpy(), next_state.numpy(), self._version
+            actions, behaviour, memory = actions.cpu(), behaviour.cpu(), memory.cpu()
+        return actions.numpy(), behaviour.numpy(), memory.numpy() if state.size else state, self._version
 
     def _load(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self._tensors.items():

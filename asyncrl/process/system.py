@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -91,6 +92,13 @@ def kill_marked(wanted: Callable[[int], bool]) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.005)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large freed block to the kernel, only to fault it in again at the next step."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 1 << 29)  # M_TRIM_THRESHOLD
+        mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its greatest
 
 
 def is_stopped(pid: int) -> bool:

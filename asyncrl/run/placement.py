@@ -15,7 +15,7 @@ _MOST_WAITERS_PER_CORE = 32
 #: A round of env steps this short would be outweighed by the call to the policy before it.
 _WORTHWHILE_ROUND_S = 0.0001
 #: An env this fast leaves the learner as the limit, so the learner gets a core to itself.
-_FAST_STEP_S = 0.00001
+_FAST_STEP_S = 0.000018
 
 
 @dataclass(frozen=True)
