@@ -1,8 +1,5 @@
 """Learning rules. Each consumes rollouts and knows nothing of processes."""
 
-from asyncrl.algorithms.base import Algorithm
-from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.base import Algorithm, algorithm_for
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO}
-
-__all__ = ["ALGORITHMS", "Algorithm"]
+__all__ = ["Algorithm", "algorithm_for"]

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asyncrl.config import Config
+from asyncrl import references
+from asyncrl.config.schema import BUILT_IN_ALGORITHMS, Config
 from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ConfigError
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.rollout import Rollout
 
@@ -38,3 +40,11 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def update(self, rollout: Rollout[Tensor], steps: int) -> dict[str, Tensor | float]:
         """Learn from one batch and return metrics. `steps` counts the env steps before it."""
+
+
+def algorithm_for(config: Config) -> type[Algorithm]:
+    name = config.algo.name
+    found = references.load(BUILT_IN_ALGORITHMS.get(name, name) if isinstance(name, str) else name)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise ConfigError(f"algo.name is {name}, which is no subclass of asyncrl.algorithms.Algorithm.")
+    return found

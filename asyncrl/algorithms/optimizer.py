@@ -37,7 +37,7 @@ class FlatAdam(nn.Module):
         """Take one step down `loss`, and return the gradient's norm before clipping."""
         gradients = torch.autograd.grad(loss, self._trained, allow_unused=True, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in gradients])
-        norm = torch.linalg.vector_norm(gradient)
+        norm: Tensor = torch.linalg.vector_norm(gradient)
         gradient *= self._max_norm / norm.clamp(min=self._max_norm)
         steps = int(self.steps.add_(1))
         self.mean.lerp_(gradient, 1 - _BETAS[0])

@@ -27,7 +27,9 @@ def run_to_end(settings: Callable[[], Settings], folder: Path | None, resume: bo
     raise_descriptor_limit()
     code = uvloop.run(_supervise(settings, folder, resume))
     # The run is saved and reaped. A normal exit would wait for a terminal that may be blocked for good.
-    os._exit(code) if any(thread.daemon for thread in threading.enumerate()) else sys.exit(code)
+    if any(thread.daemon for thread in threading.enumerate()):
+        os._exit(code)
+    sys.exit(code)
 
 
 async def _supervise(settings: Callable[[], Settings], folder: Path | None, resume: bool) -> int:

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 MOST_ENVS = 65_536
 MOST_WORKERS = 1024
+BUILT_IN_ALGORITHMS = {"ppo": "asyncrl.algorithms.ppo:PPO"}
 
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("input should be a number")
     return value
+
+
+def _known_algorithm(name: Any) -> Any:
+    if isinstance(name, str) and ":" not in name and name not in BUILT_IN_ALGORITHMS:
+        raise ValueError(f"should be {', '.join(BUILT_IN_ALGORITHMS)}, or path/to/file.py:Class")
+    return name
 
 
 def _listed(value: Any) -> Any:
@@ -37,92 +44,108 @@ class Section(BaseModel):
 
 class WrapperConfig(Section):
     id: Code = Field(description="A callable that takes the env and returns the wrapped one.")
-    kwargs: dict[str, Any] = Field({}, description="Its further arguments.")
+    kwargs: dict[str, Any] = Field(default={}, description="Its further arguments.")
 
 
 class EnvConfig(Section):
     id: Code = Field(description="A Gymnasium id, `module:EnvId`, `module:callable` or `path/to/file.py:callable`.")
-    kwargs: dict[str, Any] = Field({}, description="Arguments for the env's constructor.")
+    kwargs: dict[str, Any] = Field(default={}, description="Arguments for the env's constructor.")
     wrappers: list[Annotated[WrapperConfig, BeforeValidator(_listed)]] = Field(
-        [], description="Wrappers, innermost first. Each is a callable, or `{id: callable, kwargs: {...}}`."
+        default=[], description="Wrappers, innermost first. Each is a callable, or `{id: callable, kwargs: {...}}`."
     )
     count: Annotated[Count, Field(le=MOST_ENVS)] | Auto = Field(
-        "auto", description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
+        default="auto", description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
     )
-    max_episode_steps: Count | None = Field(None, description="Truncate episodes here, in place of the env's limit.")
+    max_episode_steps: Count | None = Field(
+        default=None, description="Truncate episodes here, in place of the env's limit."
+    )
 
 
 class WorkersConfig(Section):
     count: Annotated[Count, Field(le=MOST_WORKERS)] | Auto = Field(
-        "auto", description="Env processes. `auto` follows the measured step time and the cores."
+        default="auto", description="Env processes. `auto` follows the measured step time and the cores."
     )
     inference: Literal["auto", "local", "central"] = Field(
-        "auto", description="Where the policy runs: a copy in each worker, or one batching server."
+        default="auto", description="Where the policy runs: a copy in each worker, or one batching server."
     )
-    start_timeout_s: Positive = Field(600, description="Deadline for building one env.")
-    reset_timeout_s: Positive = Field(300, description="Deadline for one `reset`.")
-    step_timeout_s: Positive = Field(60, description="Deadline for one `step`.")
-    max_restarts: Whole = Field(10, description="Per worker within the window; 0 ends the run at the first fault.")
-    restart_window_s: Positive = Field(300, description="The window for `max_restarts`.")
+    start_timeout_s: Positive = Field(default=600, description="Deadline for building one env.")
+    reset_timeout_s: Positive = Field(default=300, description="Deadline for one `reset`.")
+    step_timeout_s: Positive = Field(default=60, description="Deadline for one `step`.")
+    max_restarts: Whole = Field(
+        default=10, description="Per worker within the window; 0 ends the run at the first fault."
+    )
+    restart_window_s: Positive = Field(default=300, description="The window for `max_restarts`.")
     max_memory_mb: Positive | None = Field(
-        None, description="Recycle a worker that holds more, counting the processes that it started."
+        default=None, description="Recycle a worker that holds more, counting the processes that it started."
     )
 
 
 class AlgoConfig(Section):
-    name: Literal["ppo"] = Field("ppo", description="The algorithm.")
-    rollout_steps: Count | Auto = Field("auto", description="Steps per env; a batch is `env.count` times this.")
-    epochs: Count | Auto = Field("auto", description="Passes over each batch.")
-    minibatch_size: Count | Auto = Field("auto", description="Steps per gradient step, roughly; need divide nothing.")
-    lr: Weight | Auto = Field("auto", description="Adam's learning rate at the start.")
-    lr_schedule: Literal["linear", "constant"] = Field("linear", description="`linear` reaches 0 at `total_steps`.")
-    gamma: Fraction = Field(0.99, description="The discount.")
-    gae_lambda: Fraction = Field(0.95, description="The trace decay of the advantage estimate.")
-    clip_range: Positive = Field(0.2, description="How far the probability ratio may move from 1.")
-    entropy_weight: Weight | Auto = Field("auto", description="The weight of the entropy bonus.")
-    value_weight: Weight = Field(0.5, description="The weight of the value loss.")
-    max_grad_norm: Positive = Field(0.5, description="Gradients are scaled down to this norm.")
-    normalize_rewards: bool = Field(True, description="Divide rewards by the spread of the discounted return.")
+    name: Annotated[Code, AfterValidator(_known_algorithm)] = Field(
+        default="ppo", description="`ppo`, or your own as `path/to/file.py:Class` (provisional)."
+    )
+    rollout_steps: Count | Auto = Field(default="auto", description="Steps per env; a batch is `env.count` times this.")
+    epochs: Count | Auto = Field(default="auto", description="Passes over each batch.")
+    minibatch_size: Count | Auto = Field(
+        default="auto", description="Steps per gradient step, roughly; need divide nothing."
+    )
+    lr: Weight | Auto = Field(default="auto", description="Adam's learning rate at the start.")
+    lr_schedule: Literal["linear", "constant"] = Field(
+        default="linear", description="`linear` reaches 0 at `total_steps`."
+    )
+    gamma: Fraction = Field(default=0.99, description="The discount.")
+    gae_lambda: Fraction = Field(default=0.95, description="The trace decay of the advantage estimate.")
+    clip_range: Positive = Field(default=0.2, description="How far the probability ratio may move from 1.")
+    entropy_weight: Weight | Auto = Field(default="auto", description="The weight of the entropy bonus.")
+    value_weight: Weight = Field(default=0.5, description="The weight of the value loss.")
+    max_grad_norm: Positive = Field(default=0.5, description="Gradients are scaled down to this norm.")
+    normalize_rewards: bool = Field(default=True, description="Divide rewards by the spread of the discounted return.")
     max_policy_lag: Annotated[Whole, Field(le=64)] | Auto = Field(
-        "auto", description="Updates by which collection may run ahead of learning; 0 is synchronous."
+        default="auto", description="Updates by which collection may run ahead of learning; 0 is synchronous."
     )
 
 
 class ModelConfig(Section):
-    hidden: list[Count] = Field([64, 64], description="Layer widths of the actor, and of the critic.")
-    activation: Literal["tanh", "relu"] = Field("tanh", description="The activation of those layers.")
-    memory: Literal["none", "lstm", "gru"] = Field("none", description="A recurrent layer before actor and critic.")
-    memory_size: Count = Field(64, description="Its width.")
-    feed_previous: bool = Field(False, description="Also give the memory the last action and reward.")
-    cnn: Literal["nature", "impala"] = Field("nature", description="The network for pictures.")
-    encoder: Code | None = Field(None, description="`callable(observation_space)` returning your own `nn.Module`.")
-    normalize_observations: bool = Field(True, description="Standardise numeric fields by running statistics.")
-    initial_log_std: Number = Field(-0.5, description="Starting noise of Box actions, on a scale of -1 to 1.")
+    hidden: list[Count] = Field(default=[64, 64], description="Layer widths of the actor, and of the critic.")
+    activation: Literal["tanh", "relu"] = Field(default="tanh", description="The activation of those layers.")
+    memory: Literal["none", "lstm", "gru"] = Field(
+        default="none", description="A recurrent layer before actor and critic."
+    )
+    memory_size: Count = Field(default=64, description="Its width.")
+    feed_previous: bool = Field(default=False, description="Also give the memory the last action and reward.")
+    cnn: Literal["nature", "impala"] = Field(default="nature", description="The network for pictures.")
+    encoder: Code | None = Field(
+        default=None, description="`callable(observation_space)` returning your own `nn.Module`."
+    )
+    normalize_observations: bool = Field(default=True, description="Standardise numeric fields by running statistics.")
+    initial_log_std: Number = Field(default=-0.5, description="Starting noise of Box actions, on a scale of -1 to 1.")
 
 
 class LearnerConfig(Section):
     device: str = Field(
-        "auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
+        default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
     )
-    timeout_s: Positive = Field(300, description="Deadline with work in hand and no gradient step finished.")
-    max_restarts: Whole = Field(3, description="Restarts of the learner, and of the inference server.")
+    timeout_s: Positive = Field(default=300, description="Deadline with work in hand and no gradient step finished.")
+    max_restarts: Whole = Field(default=3, description="Restarts of the learner, and of the inference server.")
 
 
 class CheckpointConfig(Section):
-    every_s: Positive = Field(60, description="Seconds between checkpoints.")
-    keep: Count = Field(3, description="How many are kept, besides the best.")
+    every_s: Positive = Field(default=60, description="Seconds between checkpoints.")
+    keep: Count = Field(default=3, description="How many are kept, besides the best.")
 
 
 class EvalConfig(Section):
-    every_steps: Count | None = Field(None, description="Evaluate this often during training, and keep the best.")
-    episodes: Count = Field(10, description="Episodes per evaluation.")
-    max_episode_steps: Count = Field(10_000, description="The cap on an episode of an env with no time limit.")
+    every_steps: Count | None = Field(
+        default=None, description="Evaluate this often during training, and keep the best."
+    )
+    episodes: Count = Field(default=10, description="Episodes per evaluation.")
+    max_episode_steps: Count = Field(default=10_000, description="The cap on an episode of an env with no time limit.")
 
 
 class HttpConfig(Section):
-    enabled: bool | Auto = Field("auto", description="`auto` is on for `asyncrl run`, and off from Python.")
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
-    port: Annotated[Whole, Field(le=65535)] = Field(0, description="0 takes a free one.")
+    enabled: bool | Auto = Field(default="auto", description="`auto` is on for `asyncrl run`, and off from Python.")
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Annotated[Whole, Field(le=65535)] = Field(default=0, description="0 takes a free one.")
 
 
 class Config(Section):
@@ -136,16 +159,17 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     http: HttpConfig = HttpConfig()
-    total_steps: Count = Field(1_000_000, description="End after this many env steps, rounded up to a batch.")
-    max_time_s: Positive | None = Field(None, description="End after this long, counted per invocation.")
+    total_steps: Count = Field(default=1_000_000, description="End after this many env steps, rounded up to a batch.")
+    max_time_s: Positive | None = Field(default=None, description="End after this long, counted per invocation.")
     stop_at_return: Number | None = Field(
-        None, description="End at this mean of the last 100 episodes, once every env has finished one."
+        default=None, description="End at this mean of the last 100 episodes, once every env has finished one."
     )
     stall_timeout_s: Positive | Auto = Field(
-        "auto", description="Fail when nothing at all moves for this long. `auto` is the longest deadline plus 60."
+        default="auto",
+        description="Fail when nothing at all moves for this long. `auto` is the longest deadline plus 60.",
     )
-    seed: Whole | None = Field(None, description="Drawn and recorded when null.")
-    deterministic: bool = Field(False, description="Repeat a run exactly, given the same seed and machine.")
+    seed: Whole | None = Field(default=None, description="Drawn and recorded when null.")
+    deterministic: bool = Field(default=False, description="Repeat a run exactly, given the same seed and machine.")
 
     #: Values that were written with `${env:NAME}`, by their path. They are stored and shown in that form.
     _templates: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)

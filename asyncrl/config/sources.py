@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from asyncrl.config.schema import Config
 from asyncrl.config.templates import restore
@@ -106,6 +107,7 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         if isinstance(env.get("wrappers"), list):
             env["wrappers"] = [code(wrapper) for wrapper in env["wrappers"]]
         settings["env"] = code(env)
-    if isinstance(model := settings.get("model"), dict) and "encoder" in model:
-        settings["model"] = {**model, "encoder": code(model["encoder"])}
+    for section, key in (("model", "encoder"), ("algo", "name")):
+        if isinstance(values := settings.get(section), dict) and key in values:
+            settings[section] = {**values, key: code(values[key])}
     return settings

@@ -19,12 +19,11 @@ from asyncrl.run.status import ENDED
 
 _REFRESH_S = 0.25
 _DRAIN_S = 2.0
-THREAD_NAME = "asyncrl-display"
 
 
 class _Printer(threading.Thread):
     def __init__(self) -> None:
-        super().__init__(name=THREAD_NAME, daemon=True)
+        super().__init__(name="asyncrl-display", daemon=True)
         self._items: deque[str | dict[str, Any] | None] = deque(maxlen=1000)
         self._arrived = threading.Event()
         self._stream = sys.stderr

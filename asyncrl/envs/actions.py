@@ -50,7 +50,8 @@ def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
 
 def _numbers(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
     """-1 and 1 are the bounds. With one bound, 0 lies a unit inside it; with none, a sample is the action."""
-    low, high = (bound.astype(np.float64).ravel() for bound in (leaf.low, leaf.high))
+    low: Array = leaf.low.astype(np.float64).ravel()
+    high: Array = leaf.high.astype(np.float64).ravel()
     near_low, near_high = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300)
     bounded = near_high - near_low <= _WIDEST_RANGE
     scale = np.where(bounded, (near_high - near_low) / 2, 1.0)

@@ -15,7 +15,7 @@ from asyncrl.rollout.messages import Description
 
 def describe_env(env: Any, obs: Any, info: Any) -> Spaces:
     """The env's spaces. Its first observation and info show whether it masks actions."""
-    description = {
+    description: Description = {
         "observation": describe(env.observation_space, "observation"),
         "action": describe(env.action_space, "action"),
         "mask": None,

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from asyncrl import checkpoints
-from asyncrl.algorithms import ALGORITHMS, Algorithm
+from asyncrl.algorithms import Algorithm, algorithm_for
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.config import Config
+from asyncrl.config.sources import from_text
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
 from asyncrl.models.tensors import choose_device, to_tensor
@@ -52,7 +53,7 @@ class Learner(Service):
         checkpoint = checkpoints.read(path) if path else None
         if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
             raise ConfigError(f"The env's spaces differ from those of the run being resumed: {differences}.")
-        kind = ALGORITHMS[config.algo.name]
+        kind = algorithm_for(config)
         defaults = kind.defaults(config, spaces)
         config = config.filled(defaults)
         torch.manual_seed(int(Seeds(seeds.seed)))
@@ -69,7 +70,7 @@ class Learner(Service):
         self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
         self._finished = np.zeros(int(config.env.count), bool)
         if checkpoint:
-            _restore(self._algorithm, checkpoint)
+            _restore(self._algorithm, config, checkpoint)
         self._before = {name: tensor.clone() for name, tensor in self._state.items()}
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
         shapes = Shapes(spaces.obs_specs, model.head.action_size, model.head.packed_size, model.state_size, weights)
@@ -150,9 +151,13 @@ class Learner(Service):
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
 
 
-def _restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+def _restore(algorithm: Algorithm, config: Config, checkpoint: Checkpoint) -> None:
     saved = read_tensors(checkpoint)
-    ours, theirs = ({k: tuple(v.shape) for k, v in state.items()} for state in (algorithm.state_dict(), saved))
+    ours: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in algorithm.state_dict().items()}
+    theirs: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in saved.items()}
+    # The one setting that changes what the weights mean and leaves their shapes alone.
+    ours["activation"] = config.model.activation
+    theirs["activation"] = from_text(checkpoint.meta["config"])["model"]["activation"]
     if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         raise ConfigError(
             f"The model settings do not fit the run being resumed: {name} would be {ours.get(name, 'absent')}, "

@@ -29,7 +29,7 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList([*map(orthogonal, hidden), orthogonal(last, output_gain)])
         self._activation = torch.tanh_ if activation == "tanh" else torch.relu_
         # At these sizes, calling each layer as a module would cost as much as its arithmetic.
-        self._tensors = [(layer.weight, layer.bias) for layer in (*hidden, last)]
+        self._tensors: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in (*hidden, last)]
 
     def forward(self, x: Tensor) -> Tensor:
         tensors, activation = self._tensors, self._activation

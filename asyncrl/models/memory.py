@@ -44,4 +44,4 @@ class Memory(nn.Module):
         padded = x.new_zeros((int(place.max()) + 1) * pieces, x.shape[2]).index_copy(0, index, x.flatten(0, 1))
         first = state.new_zeros(pieces, self.state_size).index_copy(0, piece[0], state)
         output, _ = self.forward(padded.unflatten(0, (-1, pieces)), first)
-        return output.flatten(0, 1).index_select(0, index).unflatten(0, (steps, -1))
+        return output.flatten(0, 1).index_select(0, index).view(steps, -1, self.size)

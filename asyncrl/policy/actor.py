@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from asyncrl.algorithms import ALGORITHMS
+from asyncrl.algorithms import algorithm_for
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.tensors import CPU, to_tensor
@@ -21,7 +21,7 @@ class Actor:
     def __init__(
         self, config: Config, spaces: Spaces, board: WeightBoard, seed: int, device: torch.device = CPU
     ) -> None:
-        self._model = ALGORITHMS[config.algo.name].build_model(config, spaces).to(device).eval().requires_grad_(False)
+        self._model = algorithm_for(config).build_model(config, spaces).to(device).eval().requires_grad_(False)
         self._tensors = self._model.state_dict()
         self._board, self._device = board, device
         self._generator = torch.Generator().manual_seed(seed)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from asyncrl.algorithms import ALGORITHMS
+from asyncrl.algorithms import algorithm_for
 from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.schema import BUILT_IN_ALGORITHMS
 from asyncrl.config.sources import from_text
 from asyncrl.config.validate import validate
 from asyncrl.envs.actions import ActionDecoder
@@ -37,17 +38,18 @@ class Policy:
         self, checkpoint: Checkpoint, *, trust_code: bool = False, encoder: str | Callable[..., Any] | None = None
     ) -> None:
         saved = from_text(checkpoint.meta["config"])
-        if encoder is not None:
-            saved["model"]["encoder"] = encoder
-        elif saved["model"]["encoder"] is not None and not trust_code:
+        algo, model = saved["algo"], {**saved["model"], "encoder": encoder or saved["model"]["encoder"]}
+        named = [] if algo["name"] in BUILT_IN_ALGORITHMS else [algo["name"]]
+        named += [model["encoder"]] if encoder is None and model["encoder"] is not None else []
+        if named and not trust_code:
             raise CheckpointError(
-                f"{checkpoint.path} uses the encoder {saved['model']['encoder']}, and loading it would run that "
-                "code. If you trust it, pass trust_code=True."
+                f"{checkpoint.path} uses {' and '.join(map(str, named))}, and loading it would run that code. "
+                "If you trust it, pass trust_code=True."
             )
-        config = validate({"env": {"id": "unused"}, "algo": saved["algo"], "model": saved["model"]})
+        config = validate({"env": {"id": "unused"}, "algo": algo, "model": model})
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
-            self._model = ALGORITHMS[config.algo.name].build_model(config, self.spaces).eval().requires_grad_(False)
+            self._model = algorithm_for(config).build_model(config, self.spaces).eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
         self._model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)

@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
-from operator import methodcaller
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
@@ -24,6 +24,7 @@ from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
 from asyncrl.process.output import Output
 from asyncrl.process.pulse import INTERRUPT, Pulse
+from asyncrl.process.serve import invoke
 from asyncrl.process.timing import Deadline, StillTimer
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class _Stream(asyncio.Protocol):
 
 
 class Child(Executor):
-    """An executor over one process. `submit(fn)` runs `fn(service)` there, in order and under the role's deadlines.
+    """An executor over one process. Calls run there in order, and under the role's deadlines.
 
     Unlike a thread, the process can be killed when it is stuck. Use a child from its own event loop only.
     """
@@ -104,13 +105,12 @@ class Child(Executor):
         self._watcher = asyncio.create_task(self._watch(), name=f"watch {self.role.name}")
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        assert not args and not kwargs, "the function's only argument is the service"
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         if self.lost.done():
             future.set_exception(ChildFault(self.lost.result()))
             return future
-        request = frame(cloudpickle.dumps((fn, self._interrupted)))
+        request = frame(cloudpickle.dumps((partial(fn, *args, **kwargs), self._interrupted)))
         self._interrupted = False
         self._calls.append(future)
         if not self._transports[0].is_closing():
@@ -118,7 +118,7 @@ class Child(Executor):
         return future
 
     def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        return self._loop.run_in_executor(self, methodcaller(method, *args))
+        return self._loop.run_in_executor(self, invoke, method, *args)
 
     def interrupt(self) -> None:
         """Ask the child to drop the calls made so far, at its next safe point. They return None."""
@@ -136,12 +136,12 @@ class Child(Executor):
 
     async def during(self, waiting: Awaitable[T]) -> T:
         """Await something, but raise as soon as this child is lost or dismissed."""
-        future = asyncio.ensure_future(waiting)
+        future: asyncio.Future[Any] = asyncio.ensure_future(waiting)
         try:
             if not future.done():
                 await asyncio.wait([future, self._dismissed], return_when=asyncio.FIRST_COMPLETED)
             if future.done():
-                return future.result()
+                return cast(T, future.result())
             raise ChildFault(self._dismissed.result())
         finally:
             future.cancel()
@@ -182,6 +182,7 @@ class Child(Executor):
         self._lose(self.attribute(Fault("crash", "was ended by the supervisor")))
         await self._loop.run_in_executor(self._threads, self._kill)
         await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # its last words
+        self.pulse.freeze()
         channel, stacks, pipe = self._transports
         channel.abort()
         stacks.abort()

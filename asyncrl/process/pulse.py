@@ -25,6 +25,10 @@ class Pulse:
     def __init__(self, memory: mmap | None = None) -> None:
         self.cells = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
 
+    def freeze(self) -> None:
+        """Keep the last values, and let go of the shared memory with its descriptor."""
+        self.cells = memoryview(bytearray(self.cells)).cast("q")
+
     def enter(self, phase: Phase, env: int = -1) -> None:
         """Start a phase, and with it a fresh deadline."""
         cells = self.cells

@@ -10,7 +10,6 @@ import pickle
 import signal
 import socket
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from asyncrl.errors import BadData, ConfigError, Fault, Phase
@@ -33,7 +32,15 @@ class Service:
         """Release what killing the process would not."""
 
 
+_service: Service
+
+
+def invoke(method: str, *args: Any) -> Any:
+    return getattr(_service, method)(*args)
+
+
 def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shared_fds: int) -> None:
+    global _service
     system.mark_self()
     for fd in (channel_fd, stack_fd, pulse_fd, *shared_fds):
         os.set_inheritable(fd, False)
@@ -42,7 +49,7 @@ def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shar
     pulse = Pulse(system.Segment(pulse_fd).map())
     pulse.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
-    service: Service = getattr(importlib.import_module(module), name)(pulse)
+    _service = service = getattr(importlib.import_module(module), name)(pulse)
     channel, unframer, pid = socket.socket(fileno=channel_fd), Unframer(), os.getpid()
     channel.setblocking(True)
     pulse.enter(Phase.IDLE)
@@ -60,11 +67,10 @@ def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shar
 
 def _answer(service: Service, request: bytes) -> bytes:
     try:
-        call: Callable[[Service], Any]
         call, resumes = pickle.loads(request)
         if resumes:
             service.pulse.cells[INTERRUPT] = 0
-        return pickle.dumps((call(service), None))
+        return pickle.dumps((call(), None))
     except Interrupted:
         return pickle.dumps((None, None))
     except BaseException as error:  # sys.exit() in an env is a fault like any other

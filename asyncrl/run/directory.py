@@ -106,8 +106,8 @@ class RunDirectory:
         except OSError as error:
             if name not in self._failing:
                 self._failing.add(name)
-                action, outcome = "could not write to its directory", f"{self.path / name} is out of date."
-                self._context.events.fault(Fault("disk", action, error.strerror or str(error), outcome=outcome))
+                reason, outcome = error.strerror or str(error), f"{self.path / name} is out of date."
+                self._context.events.fault(Fault("disk", "could not write to its directory", reason, outcome=outcome))
 
 
 def _cut_metrics(path: Path, steps: int) -> None:

@@ -6,7 +6,6 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,7 @@ class LearnerSeat(Seat):
         """Learn from a batch. If the learner is lost meanwhile, so is the batch."""
         child = await self._ready_child()
         self.state = "learning"
-        future = asyncio.get_running_loop().run_in_executor(child, methodcaller("update", columns))
+        future = child.call("update", columns)
         future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
         await self._outcome(child, asyncio.shield(future))
         if len(self._non_finite) >= MOST_IN_A_ROW:

@@ -28,7 +28,7 @@ async def evaluate(
     events.listeners.append(listener)
     for problem in damaged.values():
         events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")
-    code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder)
+    code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)
     if imported := [name for name in code if isinstance(name, str) and ":" in name]:
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.

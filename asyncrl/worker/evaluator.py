@@ -27,7 +27,7 @@ class Evaluator(Service):
         from asyncrl.policy.saved import Policy  # after the env: some simulators must be loaded before torch
 
         self.pulse.enter(Phase.MODEL)
-        self._policy = Policy(checkpoint, encoder=encoder)
+        self._policy = Policy(checkpoint, trust_code=True, encoder=encoder)
         self._env.require(self._policy.spaces)
 
     def play(self, seed: int, sample: bool, cap: int) -> Episode:

@@ -90,10 +90,10 @@ class InFlight:
 
     def idle(self, channel: socket.socket) -> None:
         """Keep the loop turning, so that calls in flight complete and connections stay alive."""
-        called = self._loop.create_future()
-        self._loop.add_reader(channel, lambda: called.done() or called.set_result(None))
+        called = asyncio.Event()
+        self._loop.add_reader(channel, called.set)
         try:
-            self._loop.run_until_complete(called)
+            self._loop.run_until_complete(called.wait())
         finally:
             self._loop.remove_reader(channel)
 

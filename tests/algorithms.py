@@ -1,0 +1,50 @@
+"""Variants of PPO that watch or disturb the learner from inside."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from asyncrl.algorithms.ppo import PPO
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.counting import Audit
+
+
+class Audited(PPO):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.audit = Audit()
+
+    def update(self, rollout, steps):
+        if rollout.incarnations[0] >= 0:  # not the trial batch
+            self.audit(rollout.map(torch.Tensor.numpy))
+        counts = {"audited": self.audit.steps, "unseen": self.audit.unseen}
+        return {**super().update(rollout, steps), **counts, "hit_rate": (rollout.rewards >= 1).float().mean()}
+
+
+class Disturbed(Audited):
+    """Misbehaves in the way that a file named learner-HOW in the working directory says. `-always` keeps the file."""
+
+    def update(self, rollout, steps):
+        self._poisoned = self._told("nan") and rollout.incarnations[0] >= 0
+        if self._told("hang"):
+            ctypes.PyDLL(None).sleep(1000)  # native code that holds the GIL
+        if self._told("segfault"):
+            ctypes.string_at(0)
+        if self._told("raise"):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return super().update(rollout, steps)
+
+    def _loss(self, *args):
+        loss, terms = super()._loss(*args)
+        return loss * float("nan") if self._poisoned else loss, terms
+
+    def _told(self, how):
+        try:
+            os.remove(f"learner-{how}")  # noqa: PTH107
+        except FileNotFoundError:
+            return Path(f"learner-{how}-always").exists()
+        return True

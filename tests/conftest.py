@@ -1,0 +1,45 @@
+"""Every test runs in a folder of its own, and fails if it leaves a process, thread or descriptor behind."""
+
+import gc
+import threading
+import uuid
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.harness import TAG, Cli, eventually, tagged
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(TAG, tag := uuid.uuid4().hex)
+    threads = set(threading.enumerate())
+    yield
+    try:
+        eventually(lambda: not tagged(tag), timeout_s=5, what="the test's processes to end")
+    finally:
+        for process in tagged(tag):
+            process.kill()
+    assert {thread for thread in threading.enumerate() if thread.name.startswith("asyncrl")} <= threads
+
+
+@pytest.fixture
+def descriptors():
+    """Counts this process's open descriptors."""
+
+    def count():
+        gc.collect()
+        return psutil.Process().num_fds()
+
+    return count
+
+
+@pytest.fixture
+def cli(tmp_path):
+    with Cli(tmp_path) as commands:
+        yield commands

@@ -1,0 +1,120 @@
+"""The Python interface."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+
+import asyncrl
+from tests.envs import Plain
+from tests.harness import alive, env
+
+SMALL = {"env": {"count": 2}, "algo": {"rollout_steps": 16, "epochs": 1}}
+
+
+async def next_event(run, name):
+    async for event in run.events():
+        if event["event"] == name:
+            return event
+    raise AssertionError(f"no {name} event: {run.status()}")
+
+
+async def test_a_run_is_steered_from_the_hosts_loop(descriptors):
+    handlers, open_files = [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)], descriptors()
+    threads, tasks = threading.active_count(), asyncio.all_tasks()
+    async with asyncrl.start(lambda: Plain(reward=2.0, delay_s=0.001), dir="run", **SMALL) as run:
+        assert run.status()["state"] == "starting" and run.url is None
+        await next_event(run, "update")
+        await run.pause()
+        path = await run.checkpoint()  # behind any update that was under way
+        paused = run.status()
+        await asyncio.sleep(0.3)
+        assert (run.status()["state"], run.status()["steps"]) == ("paused", paused["steps"])
+        assert path.exists() and paused["checkpoint"]["steps"] == paused["steps"]
+        await run.unpause()
+        await next_event(run, "update")
+    status = run.status()
+    assert (status["state"], status["return_mean"]) == ("stopped", 20)
+    assert status["checkpoint"]["steps"] == status["steps"] > paused["steps"]
+    assert not any(alive(child["pid"]) for child in (*status["workers"], status["learner"]))
+    assert [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)] == handlers
+    assert (descriptors(), threading.active_count(), asyncio.all_tasks()) == (open_files, threads, tasks)
+
+
+async def test_cancelling_checkpoints_and_reaps():
+    updated = asyncio.Future()
+
+    async def host():
+        async with asyncrl.start(env("Plain"), dir="run", **SMALL) as run:
+            await next_event(run, "update")
+            updated.set_result(run)
+            await run.wait()
+
+    task = asyncio.create_task(host())
+    run = await updated
+    while not task.done():
+        task.cancel()
+        await asyncio.sleep(0.01)
+    status = run.status()
+    assert task.cancelled() and status["state"] == "stopped" and status["checkpoint"]["steps"] == status["steps"] > 0
+
+
+async def test_a_failure_that_nobody_looked_at_is_raised():
+    with pytest.raises(asyncrl.RunFailed, match="ZeroDivisionError"):
+        async with asyncrl.start(lambda: 1 / 0, workers={"max_restarts": 0}) as run:
+            while run.state != "failed":
+                await asyncio.sleep(0.05)
+
+
+async def test_train_works_inside_a_running_loop_on_an_id_registered_here():
+    class Local(Plain):
+        pass
+
+    gymnasium.register("OnlyHere-v0", Local, max_episode_steps=4)
+    try:
+        config = asyncrl.Config(env={"id": "OnlyHere-v0", "count": 2}, algo=SMALL["algo"])
+        assert asyncrl.train(config, total_steps=64)["return_mean"] == 4
+    finally:
+        del gymnasium.registry["OnlyHere-v0"]
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    """Story S4. The supervisor's process never loads torch."""
+    (tmp_path / "script.py").write_text(
+        "import sys, asyncrl, gymnasium\n"
+        "print('top')\n"
+        "class Mine(gymnasium.Wrapper):\n"
+        "    def step(self, action):\n"
+        "        return self.env.step(action)[0], bonus, False, True, {}\n"
+        "bonus = 3.0\n"
+        "make = lambda: Mine(gymnasium.make('CartPole-v1'))\n"
+        "algo = {'rollout_steps': 7, 'minibatch_size': 10}\n"
+        "status = asyncrl.train(make, dir='run', total_steps=50, env={'count': 3}, workers={'count': 2}, algo=algo)\n"
+        "print(status['return_mean'], asyncrl.evaluate('run', make)['return_mean'], 'torch' in sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.stdout == "top\n3.0 3.0 False\n", done.stderr
+    assert "waiting_for=" in done.stderr
+    with pytest.raises(asyncrl.ConfigError, match="pass it again"):
+        asyncrl.train(dir="run", resume=True)
+
+    policy = asyncrl.load_policy("run")
+    assert {policy.act([0, 0, 0, 0], sample=True) for _ in range(60)} == {0, 1}
+    with pytest.raises(ValueError, match=r"shape \(1, 4\), expected \(4,\)"):
+        policy.act(np.zeros((1, 4)))
+
+
+def test_targets_that_cannot_work_are_refused(tmp_path):
+    lock = threading.Lock()
+    with pytest.raises(asyncrl.ConfigError, match="cannot be sent"):
+        asyncrl.train(lambda: lock and Plain())
+    with pytest.raises(asyncrl.ConfigError, match="lambda: MyEnv"):
+        asyncrl.train(Plain())
+    with pytest.raises(asyncrl.ConfigError, match="Did you mean total_steps"):
+        asyncrl.train("CartPole-v1", total_step=1)
+    assert not list(tmp_path.iterdir())

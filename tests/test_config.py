@@ -1,0 +1,110 @@
+"""Settings, as people write them."""
+
+from pathlib import Path
+
+import pytest
+
+from asyncrl import Config, ConfigError
+from asyncrl.config.sources import from_target, from_text, from_words, merge
+from asyncrl.config.stored import to_yaml
+from asyncrl.config.validate import validate
+from tests.harness import ROOT
+
+CLEAN = "env:\n  id: CartPole-v1\nalgo:\n  lr: 3e-4\ntotal_steps: 1e6\n"
+
+
+def load(content, *words):
+    Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return validate(merge(from_target("c.yaml"), from_words(words)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("1e6", "1_000_000") + "workers:\n  # count: 3\n",
+        "---\nenv: CartPole-v1\nalgo: {lr: 0.0003}",
+    ],
+)
+def test_ordinary_spellings_give_one_result(content):
+    config = load(content)
+    assert (config.env.id, config.algo.lr, config.total_steps) == ("CartPole-v1", 3e-4, 1_000_000)
+
+
+def test_words_are_yaml_and_override_the_file():
+    config = load(CLEAN, "model.hidden=[8,4]", "algo.lr=auto", "env.kwargs.name=a=b", "seed=null")
+    assert (config.model.hidden, config.algo.lr, config.env.kwargs) == ([8, 4], "auto", {"name": "a=b"})
+
+
+def test_every_problem_is_listed_with_the_nearest_key():
+    with pytest.raises(ConfigError) as caught:
+        load(CLEAN, "algo.gama=0.9", "lr=1", "env.count=many", "algo.gamma=1.5", "total_steps=true", "algo.lr=.nan")
+    lines = str(caught.value).splitlines()[1:]
+    assert len(lines) == 6
+    for expected in (
+        "algo.gama: no such key. Did you mean algo.gamma?",
+        "lr: no such key. Did you mean algo.lr?",
+        "or auto; got 'many'",
+        "algo.gamma: should be less than or equal to 1; got 1.5",
+        "total_steps: should be a number; got True",
+        "algo.lr: should be a finite number",
+    ):
+        assert any(expected in line for line in lines), lines
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "expected"),
+    [
+        (CLEAN + "total_steps: 5\n", [], r"(?s)duplicate key.*line 6"),
+        ("env:\n\tid: x\n", [], "line 2"),
+        ("", [], "must hold settings"),
+        ("algo: {lr: 1}", [], "env: is needed"),
+        (CLEAN + "algo.gamma: 0.9\n", [], "nest the key"),
+        ("env: &a {id: x, kwargs: {b: *a}}", [], "contain themselves"),
+        (CLEAN.encode() + b"# caf\xe9\n", [], "not valid YAML"),
+        (CLEAN, ["total_steps"], "key=value"),
+        (CLEAN, ["total_steps=1.5"], "total_steps"),
+        (CLEAN, ["algo=3"], "algo: should hold"),
+        (CLEAN, ["algo.name=pppo"], "algo.name: should be ppo"),
+        (CLEAN, ["model.hidden=[64,0]"], "model.hidden.1"),
+        (CLEAN, ["env.count=2", "workers.count=3"], r"workers.count \(3\) is more than env.count \(2\)"),
+        (CLEAN, ["env.count=1e9"], "65536"),
+        (CLEAN, ["env.kwargs.a=${env:ASYNCRL_UNSET}"], "ASYNCRL_UNSET is not set"),
+    ],
+)
+def test_bad_settings_name_their_cause(content, words, expected):
+    with pytest.raises(ConfigError, match=expected):
+        load(content, *words)
+
+
+def test_paths_are_relative_to_the_file(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/c.yaml").write_text("env: {id: 'e.py:E', wrappers: ['../w.py:W']}\nmodel: {encoder: 'n.py:f'}")
+    config = validate(from_target("sub/c.yaml"))
+    found = [config.env.id, config.env.wrappers[0].id, config.model.encoder]
+    assert found == [f"{tmp_path}/sub/e.py:E", f"{tmp_path}/w.py:W", f"{tmp_path}/sub/n.py:f"]
+
+
+def test_environment_variables_are_used_but_not_stored(monkeypatch):
+    monkeypatch.setenv("SECRET", "0123456")
+    monkeypatch.setenv("STEPS", "500")
+    config = load(CLEAN, "env.kwargs.dsn=pw=${env:SECRET}", "total_steps=${env:STEPS}")
+    assert (config.env.kwargs, config.total_steps) == ({"dsn": "pw=0123456"}, 500)
+    stored = to_yaml(config.updated({"seed": 1}))
+    assert "0123456" not in stored and "${env:STEPS}" in stored
+    assert validate(from_text(stored)).env.kwargs == config.env.kwargs
+
+
+def test_what_no_file_can_hold_must_be_passed_again():
+    stored = from_text(to_yaml(Config(env={"id": lambda: None, "kwargs": {"data": object()}})))
+    with pytest.raises(ConfigError, match=r"(?s)env.id: was <python lambda>.*env.kwargs.data"):
+        validate(stored)
+
+
+@pytest.mark.parametrize("path", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/**/*.yaml")]), ids=str)
+def test_shipped_configs_load_and_round_trip(path, monkeypatch):
+    monkeypatch.setenv("PRICES_DSN", "host=127.0.0.1")
+    config = validate(from_target(path))
+    assert validate(from_text(to_yaml(config))).model_dump() == config.model_dump()

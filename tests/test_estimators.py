@@ -1,0 +1,102 @@
+"""The maths, against slow transcriptions of its definitions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl.algorithms.estimators import generalized_advantages
+from asyncrl.algorithms.optimizer import FlatAdam
+from asyncrl.algorithms.rewards import RewardScaler
+from asyncrl.models.layers import MLP
+from asyncrl.models.normalizer import RunningMoments
+from asyncrl.rollout.data import Shapes, allocate
+
+seeds = st.integers(0, 2**31)
+
+
+def slow_advantage(t, rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
+    """The sum over l of (gamma * lambda)^l * delta[t + l], to the end of the episode or of the rollout."""
+    total = 0.0
+    for u in range(t, len(rewards)):
+        following = 0.0 if terminated[u] else next_values[u]
+        total += (gamma * gae_lambda) ** (u - t) * (rewards[u] + gamma * following - values[u])
+        if terminated[u] or truncated[u]:
+            break
+    return total
+
+
+@given(seeds, st.integers(1, 40), st.integers(1, 5), st.floats(0, 1), st.floats(0, 1))
+def test_gae_matches_its_definition(seed, steps, columns, gamma, gae_lambda):
+    random = np.random.default_rng(seed)
+    arrays = [*random.normal(size=(3, steps, columns)), *(random.random((2, steps, columns)) < 0.15)]
+    expected = [
+        [slow_advantage(t, *(array[:, b] for array in arrays), gamma, gae_lambda) for b in range(columns)]
+        for t in range(steps)
+    ]
+    actual = generalized_advantages(*map(torch.from_numpy, arrays), gamma, gae_lambda)
+    np.testing.assert_allclose(actual, expected, atol=1e-9)
+
+
+@given(seeds)
+def test_running_returns_follow_streams_and_not_columns(seed):
+    random, scaler, carried = np.random.default_rng(seed), RewardScaler(0.9), {}
+    incarnations = np.zeros(3, int)
+    for _ in range(4):
+        batch = allocate(Shapes([], 1, 1, 0, {}), 5, 4)
+        batch.rewards[:] = random.normal(size=(5, 4))
+        batch.terminated[:], batch.truncated[:] = random.random((2, 5, 4)) < 0.1
+        expected = np.zeros((5, 4))
+        for column in range(4):
+            env = batch.envs[column] = random.integers(3)
+            incarnations[env] += random.random() < 0.2
+            stream = env, incarnations[env]
+            batch.incarnations[column] = incarnations[env]
+            for t in range(5):
+                expected[t, column] = carried[stream] = 0.9 * carried.get(stream, 0) + batch.rewards[t, column]
+                if batch.terminated[t, column] or batch.truncated[t, column]:
+                    carried[stream] = 0
+        np.testing.assert_allclose(scaler.running_returns(batch.map(torch.from_numpy)), expected, atol=1e-5)
+
+
+@given(seeds, st.lists(st.integers(1, 50), min_size=1, max_size=6))
+def test_running_moments_equal_those_of_all_rows(seed, sizes):
+    random, moments = np.random.default_rng(seed), RunningMoments(3)
+    batches = [random.normal(100 * i, 1 + i, (size, 3)).astype(np.float32) for i, size in enumerate(sizes)]
+    for batch in batches:
+        moments.update(torch.from_numpy(batch))
+    rows = np.concatenate(batches).astype(np.float64)
+    np.testing.assert_allclose(moments.mean, rows.mean(0), atol=1e-3)
+    np.testing.assert_allclose(moments.variance, rows.var(0), rtol=1e-3, atol=1e-5)
+
+
+def test_flat_adam_steps_as_torch_does():
+    def network():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+
+    ours, theirs, beats = network(), network(), []
+    flat = FlatAdam(ours.parameters(), 0.5, lambda: beats.append(1))
+    adam = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    for step in range(30):
+        x, scale = torch.randn(16, 3), 10.0 ** (step % 5 - 3)  # clipped in some steps and not in others
+        norm = flat.step(ours(x).square().mean() * scale, 0.01)
+        adam.zero_grad()
+        (theirs(x).square().mean() * scale).backward()
+        assert norm.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item(), rel=1e-3)
+        adam.step()
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), atol=1e-5, rtol=1e-4)
+    assert len(beats) == 30
+
+
+@pytest.mark.parametrize("hidden", [[], [16], [64, 32, 16]])
+@pytest.mark.parametrize("rows", [4, 1024])
+def test_mlp_is_a_tanh_network_at_every_batch_size(hidden, rows):
+    torch.manual_seed(0)
+    mlp, x = MLP([5, *hidden, 3], "tanh", 1.0), torch.randn(rows, 5)
+    for layer in mlp.layers:
+        torch.nn.init.normal_(layer.bias)
+    plain = torch.nn.Sequential(*(part for layer in mlp.layers for part in (layer, torch.nn.Tanh())))[:-1]
+    results = [(y := f(x), torch.autograd.grad(y.square().mean(), list(mlp.parameters()))) for f in (mlp, plain)]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -1,0 +1,84 @@
+"""Slot ownership, under any order of events."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl.run.ledger import Ledger
+from asyncrl.run.placement import share_envs
+
+moves = st.lists(
+    st.tuples(st.sampled_from(["work", "work", "work", "die", "learn", "learn"]), st.integers(0, 99)), max_size=300
+)
+
+
+class Model:
+    """Plays workers and a learner against a ledger, and keeps its own account of every column."""
+
+    def __init__(self, envs, workers, lag, in_step):
+        self.widths = [len(share) for share in share_envs(envs, min(workers, envs))]
+        self.ledger, self.envs, self.lag, self.in_step = Ledger(self.widths, lag, in_step=in_step), envs, lag, in_step
+        self.held, self.full, self.batch, self.version = {}, {}, None, 1
+        self.rounds, self.learned = [0] * len(self.widths), []
+        self.ledger.published(1)
+
+    def work(self, worker):
+        if worker in self.held:
+            columns, version = self.held.pop(worker)
+            self.ledger.fill(worker)
+            self.full |= {column: (worker, i, self.rounds[worker], version) for i, column in enumerate(columns)}
+            self.rounds[worker] += 1
+        elif grant := self.ledger.grant(worker):
+            columns = range(grant.first_column, grant.first_column + self.widths[worker])
+            in_use = {*self.full, *(column for others, _ in self.held.values() for column in others)}
+            assert columns.stop <= self.ledger.columns and not in_use & set(columns)
+            assert len(in_use) < (self.lag + 1) * self.envs
+            self.held[worker] = columns, grant.version
+
+    def die(self, worker):
+        self.held.pop(worker, None)
+        self.ledger.abandon(worker)
+
+    def learn(self, _):
+        if self.batch is None:
+            self.batch = self.ledger.take()
+            return
+        assert len(self.batch) == self.envs
+        self.learned.append([self.full.pop(column) for column in self.batch])
+        self.version += 1
+        self.ledger.published(self.version)
+        self.ledger.release(self.batch)
+        self.batch = None
+
+    def play(self, moves):
+        for move, worker in moves:
+            getattr(self, move)(worker % len(self.widths))
+
+
+@given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 3), st.booleans(), moves)
+def test_each_column_has_one_owner_and_is_learned_once_in_order(envs, workers, lag, in_step, moves):
+    model = Model(envs, workers, lag, in_step)
+    model.play(moves)
+    before = len(model.learned)
+    model.play([(move, worker) for _ in range(6) for move in ("work", "learn") for worker in range(len(model.widths))])
+    assert len(model.learned) > before, "deadlock"
+    streams = {}
+    for worker, i, turn, _ in (entry for batch in model.learned for entry in batch):
+        assert streams.get((worker, i), 0) == turn
+        streams[worker, i] = turn + 1
+
+
+@given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 3), moves)
+def test_in_step_batches_do_not_depend_on_timing(envs, workers, lag, moves):
+    model = Model(envs, workers, lag, True)
+    model.play(moves)
+    for turn, batch in enumerate(model.learned):
+        version = 1 + max(0, turn - lag)
+        assert batch == [(w, i, turn, version) for w, width in enumerate(model.widths) for i in range(width)]
+
+
+@given(st.integers(2, 12), st.integers(2, 5), st.integers(1, 3), st.integers(0, 99))
+def test_one_worker_keeps_the_run_going_while_all_others_hang(envs, workers, lag, survivor):
+    model = Model(envs, workers, lag, False)
+    model.play([("work", worker) for worker in range(len(model.widths))])
+    model.play([("work", survivor), ("learn", 0)] * 30 * envs)
+    assert len(model.learned) >= 10
