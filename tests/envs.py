@@ -1,6 +1,9 @@
 """Small envs with known answers."""
 
+import asyncio
+import fcntl
 import random
+import sys
 import time
 
 import gymnasium
@@ -74,3 +77,96 @@ class Plain(gymnasium.Env):
 class GlobalNoise(Plain):
     def observe(self):
         return np.array([random.random(), np.random.random()], np.float32)
+
+
+class Licensed(Plain):
+    """Only so many can exist on the machine, and with `alone` only one in a process."""
+
+    made_here = 0
+
+    def __init__(self, licences, alone=False):
+        super().__init__(delay_s=0.002)
+        Licensed.made_here += 1
+        assert not alone or Licensed.made_here == 1
+        for number in range(licences):
+            self.licence = open(f"licence-{number}", "w")  # noqa: PTH123, SIM115
+            try:
+                return fcntl.flock(self.licence, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.licence.close()
+        raise RuntimeError("no licence is free")
+
+
+class Particular(Plain):
+    def __init__(self):
+        assert "torch" not in sys.modules
+        super().__init__()
+
+    def step(self, action):
+        return asyncio.run(asyncio.sleep(0, super().step(action)))
+
+
+class Drawing(Plain):
+    """Notes its first draw from each source of randomness."""
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        if seed is not None:
+            with open("draws", "a") as file:  # noqa: PTH123
+                file.write(f"{random.random()} {np.random.random()} {self.np_random.random()}\n")
+        return first
+
+
+class MaskedRecall(gymnasium.Env):
+    """Shows one of two cues, then nothing, and pays for naming the cue at the third step. Forbidden actions raise."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, source="info"):
+        self.source = source
+        fields = {"action_mask": spaces.MultiBinary(4)} if source == "observation" else {}
+        self.observation_space = spaces.Dict(shown=spaces.Discrete(3), **fields)
+        if source == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return self.observe(self.cue)
+
+    def step(self, action):
+        assert self.mask[action], "a forbidden action"
+        self.steps += 1
+        obs, info = self.observe(2)
+        return obs, float(self.steps == 3 and action % 2 == self.cue), self.steps == 3, False, info
+
+    def observe(self, shown):
+        """The policy is not shown which pair is allowed, so only the mask can keep it right."""
+        self.mask = np.roll([1, 1, 0, 0], 2 * self.np_random.integers(2)).astype(np.int8)
+        extra = {"action_mask": self.mask}
+        return {
+            "shown": shown,
+            **(extra if self.source == "observation" else {}),
+        }, extra if self.source == "info" else {}
+
+
+class Mixed(gymnasium.Env):
+    """One point for the side of the picture that is lit, and one for the direction that the text orders."""
+
+    observation_space = spaces.Dict(
+        seen=spaces.Tuple([spaces.Box(0, 255, (36, 40, 3), np.uint8)]),
+        order=spaces.Text(20, charset="abcdefghijklmnopqrstuvwxyz "),
+    )
+    action_space = spaces.Dict(side=spaces.MultiBinary(1), push=spaces.Box(-5, 5, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.up = self.np_random.integers(2, size=2)
+        picture = np.zeros((36, 40, 3), np.uint8)
+        picture[:, 20 * self.side : 20 * self.side + 16] = 255
+        self.obs = {"seen": (picture,), "order": "go up" if self.up else "go down"}
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.obs, int(action["side"][0] == self.side) + int((action["push"][0] > 0) == self.up), True, False, {}

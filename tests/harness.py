@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -129,6 +130,11 @@ class Live:
             return status["updates"] > before["updates"] + 1 and all(a["steps"] > b["steps"] for a, b in pairs)
 
         return self.until(moved)
+
+    def kill(self, pid, number=signal.SIGKILL):
+        """Signal one of this run's children."""
+        assert psutil.Process(pid).ppid() == self.process.pid
+        os.kill(pid, number)
 
     def end(self, code=0, timeout_s=200):
         assert self.process.wait(timeout_s) == code, self.stderr

@@ -1,5 +1,6 @@
 """Settings, as people write them."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -108,3 +109,8 @@ def test_shipped_configs_load_and_round_trip(path, monkeypatch):
     monkeypatch.setenv("PRICES_DSN", "host=127.0.0.1")
     config = validate(from_target(path))
     assert validate(from_text(to_yaml(config))).model_dump() == config.model_dump()
+
+
+def test_the_settings_page_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_config_page.py"))
+    assert script["PAGE"].read_text() == script["page"]()

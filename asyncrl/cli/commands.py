@@ -54,6 +54,24 @@ def run(words: tuple[str, ...], folder: Path | None, resume: bool) -> None:
 
 
 @commands.command()
+@click.argument("words", nargs=-1, required=True, metavar="TARGET [KEY=VALUE]...")
+@click.option("--steps", type=click.IntRange(min=1), default=2000, help="Random steps to take, time allowing.")
+@click.option("--in-process", is_flag=True, help="Run the env here and unsupervised, so that breakpoint() works.")
+@_AS_JSON
+def check(words: tuple[str, ...], steps: int, in_process: bool, as_json: bool) -> None:
+    """Try an env, and report its faults, spaces, speed and suggested settings.
+
+    \b
+      asyncrl check my_env.py:MyEnv env.kwargs.size=5
+      asyncrl check my_env.py:MyEnv --in-process
+    """
+    from asyncrl.cli.check import examine, report
+
+    found = examine(_settings(words), steps, in_process=in_process)
+    _result(json.dumps(found) if as_json else report(found))
+
+
+@commands.command()
 @click.argument("folder", metavar="[DIR]", required=False, type=_FOLDER)
 @_AS_JSON
 def status(folder: Path | None, as_json: bool) -> None:

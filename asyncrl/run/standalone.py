@@ -1,11 +1,11 @@
-"""Evaluating a stored run, with no training around it."""
+"""One supervised child with no training around it, as for evaluating a stored run."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncrl import checkpoints
 from asyncrl.config.sources import Settings, from_text, merge
@@ -14,7 +14,10 @@ from asyncrl.errors import ConfigError, RunFailed
 from asyncrl.run.context import Context
 from asyncrl.run.evaluation import EvaluatorSeat
 from asyncrl.run.events import Event
+from asyncrl.run.seat import Seat
 from asyncrl.run.stored import is_live
+
+T = TypeVar("T")
 
 
 async def evaluate(
@@ -33,20 +36,25 @@ async def evaluate(
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
     seat = EvaluatorSeat(context, int(config.env.count) + 1 if path.is_dir() and is_live(path) else 0)
-    async with context.nursery:
-        keeping = asyncio.create_task(seat.keep())
-        playing = asyncio.create_task(seat.evaluate(checkpoint, config.eval.episodes, sample=sample))
+    result = await serve_alone(seat, seat.evaluate(checkpoint, config.eval.episodes, sample=sample))
+    steps = checkpoint.meta["progress"]["steps"]
+    return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": seat.restarts}
+
+
+async def serve_alone(seat: Seat, job: Coroutine[Any, Any, T]) -> T:
+    """Keep one seat filled until `job` is done."""
+    async with seat.context.nursery:
+        keeping, working = asyncio.create_task(seat.keep()), asyncio.create_task(job)
         try:
-            await asyncio.wait([keeping, playing], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([keeping, working], return_when=asyncio.FIRST_COMPLETED)
             if keeping.done():
                 keeping.result()
+            return working.result()
         except RunFailed as failure:
-            fault = failure.fault.scrubbed(events.redact)
+            fault = failure.fault.scrubbed(seat.context.events.redact)
             raise (ConfigError(fault.detail) if fault.kind == "config" else RunFailed(fault)) from None
         finally:
             keeping.cancel()
-            playing.cancel()
-            await asyncio.wait([keeping, playing])
+            working.cancel()
+            await asyncio.wait([keeping, working])
             await seat.retire()
-    about = {"checkpoint": str(checkpoint.path), "steps": checkpoint.meta["progress"]["steps"], "faults": seat.restarts}
-    return {**playing.result(), **about}

@@ -1,0 +1,66 @@
+"""Memory, masks, pixels, custom networks and coroutines, through real runs."""
+
+import numpy as np
+import pytest
+
+import asyncrl
+from tests.envs import MaskedRecall
+from tests.harness import env, read_lines
+
+AUDITED = env("Audited", "algorithms")
+
+
+@pytest.mark.parametrize(("memory", "inference"), [("lstm", "local"), ("gru", "central")])
+def test_the_learner_replays_the_actors_memory_exactly(tmp_path, memory, inference):
+    """With no lag, any slip in the state across rollouts or episode ends would show as a ratio other than 1."""
+    algo = {"name": AUDITED, "rollout_steps": 5, "max_policy_lag": 0, "lr": 0.01, "epochs": 2, "minibatch_size": 10}
+    settings = {"model": {"memory": memory, "feed_previous": True}, "workers": {"count": 2, "inference": inference}}
+    asyncrl.train(env("Counting", "counting"), dir="run", env={"count": 3}, algo=algo, total_steps=900, **settings)
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(row["lag_log_ratio"] for row in rows) < 1e-5 and rows[-1]["entropy"] < 1.05
+
+
+def test_memory_and_masks_work_together_in_training_evaluation_and_use():
+    settings = {"model": {"memory": "gru"}, "algo": {"rollout_steps": 16}, "workers": {"max_restarts": 0}}
+    asyncrl.train(env("MaskedRecall"), dir="run", total_steps=12_000, seed=1, deterministic=True, **settings)
+    assert asyncrl.evaluate("run", episodes=30)["return_mean"] == 1
+
+    policy, game = asyncrl.load_policy("run"), MaskedRecall()
+    for seed in range(10):
+        (obs, info), done = game.reset(seed=seed), False
+        policy.reset()
+        while not done:
+            obs, reward, done, _, info = game.step(policy.act(obs, info["action_mask"]))
+        assert reward == 1
+    with pytest.raises(ValueError, match="pass mask="):
+        policy.act(obs)
+
+
+@pytest.mark.parametrize("source", ["observation", "method"])
+def test_masks_are_found_wherever_the_env_keeps_them(source):
+    settings = {"env": {"kwargs": {"source": source}, "count": 4}, "workers": {"max_restarts": 0}}
+    assert asyncrl.train(env("MaskedRecall"), total_steps=1024, algo={"epochs": 1}, **settings)["episodes"] > 100
+
+
+def test_pictures_text_and_mixed_actions_are_learned():
+    algo = {"rollout_steps": 16, "minibatch_size": 64, "epochs": 4, "lr": 5e-4}
+    asyncrl.train(env("Mixed"), dir="run", total_steps=4000, seed=1, env={"count": 8}, algo=algo, deterministic=True)
+    assert asyncrl.evaluate("run", episodes=20)["return_mean"] > 1.8  # random play gets 1
+
+
+def test_a_users_encoder_and_wrappers(cli):
+    (cli.folder / "mine.py").write_text(
+        "import gymnasium, torch\n"
+        "def encoder(space):\n"
+        "    return torch.nn.Sequential(torch.nn.Linear(space.shape[0], 8), torch.nn.BatchNorm1d(8))\n"
+        "def scaled(env, by):\n"
+        "    return gymnasium.wrappers.TransformReward(env, lambda reward: reward * by)\n"
+    )
+    wrappers = "env.wrappers=[{id: 'mine.py:scaled', kwargs: {by: 3}}, 'gymnasium.wrappers:RecordEpisodeStatistics']"
+    words = ("model.encoder=mine.py:encoder", "total_steps=2048", "env.max_episode_steps=5")
+    run = cli.run("CartPole-v1", wrappers, *words)
+    assert run.summary["return_mean"] == 15 and "Sequential from model.encoder" in run.stderr
+    assert "mine.py:encoder" in cli("eval", "run").stderr
+    with pytest.raises(asyncrl.CheckpointError, match="trust_code"):
+        asyncrl.load_policy(run.dir)
+    assert asyncrl.load_policy(run.dir, trust_code=True).act(np.zeros(4)) in (0, 1)
