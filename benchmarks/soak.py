@@ -85,10 +85,7 @@ def soak(run: Live, faults: int, seed: int) -> list[tuple[float, int, int]]:
                 settled(each)
             supervisor = psutil.Process(run.process.pid)
             samples.append((supervisor.memory_info().rss / 2**20, supervisor.num_fds(), len(supervisor.children(True))))
-            print(
-                f"{number + 1} faults: supervisor {samples[-1][0]:.1f} MB, {samples[-1][1]} descriptors, {samples[-1][2]} processes",
-                flush=True,
-            )
+            print("{} faults: supervisor {:.1f} MB, {} descriptors, {} processes".format(number + 1, *samples[-1]))
     return samples
 
 

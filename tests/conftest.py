@@ -1,6 +1,7 @@
 """Every test runs in a folder of its own, and fails if it leaves a process, thread or descriptor behind."""
 
 import gc
+import os
 import threading
 import uuid
 
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 from tests.harness import TAG, Cli, eventually, tagged
 
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

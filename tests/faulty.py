@@ -89,7 +89,7 @@ MISDEEDS = {
 }
 SPOILERS = {
     "nan": lambda obs, *rest: (np.where(np.arange(7) == 5, np.nan, obs).astype("f"), *rest),
-    "nan-at-end": lambda obs, reward, *rest: (obs * np.nan, reward, True, False, {}),
+    "inf-at-end": lambda obs, reward, *rest: (obs + np.inf, reward, True, False, {}),
     "inf-reward": lambda obs, reward, *rest: (obs, float("inf"), *rest),
     "shape": lambda obs, *rest: (obs[:1], *rest),
     "none": lambda obs, *rest: (None, *rest),

@@ -84,8 +84,8 @@ class Fault:
     @property
     def signature(self) -> tuple[str, ...]:
         """Equal for repeats of one fault, whichever worker, env or step they hit."""
-        gist = re.sub(r"0x[0-9a-f]+|\d+", "#", f"{self.action} {self.detail}")
-        return (self.kind, self.who.rstrip("0123456789"), str(self.phase), self.where, gist)
+        gist = re.sub(r"0x[0-9a-f]+|\d+", "#", self.detail)
+        return (self.action, self.who.rstrip("0123456789"), str(self.phase), self.where, gist)
 
     def report(self) -> str:
         parts = [self.message]

@@ -33,6 +33,7 @@ from asyncrl.rollout.progress import Progress
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
+_LARGEST_TRIAL = 4096
 
 
 class Learner(Service):
@@ -168,8 +169,9 @@ def _restore(algorithm: Algorithm, config: Config, checkpoint: Checkpoint) -> No
 
 def _trial_batch(config: Config, spaces: Spaces, shapes: Shapes) -> Rollout[Array]:
     """About one minibatch of blank steps, with a truncation in it, so that every path of an update runs."""
-    steps = int(config.algo.rollout_steps)
-    columns = min(-(-int(config.algo.minibatch_size) // steps), int(config.env.count))
+    size = min(int(config.algo.minibatch_size), _LARGEST_TRIAL)
+    steps = min(int(config.algo.rollout_steps), size)
+    columns = min(size // steps, int(config.env.count))
     store = allocate(shapes, steps, columns)
     for obs, final, blank in zip(store.obs, store.final_obs, spaces.new_rows(1), strict=True):
         obs[:], final[:] = blank, blank

@@ -92,7 +92,9 @@ class WorkerSeat(EnvSeat):
         limit = self.context.config.workers.max_memory_mb
         if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
             advice = "Look for a leak in the env, or raise workers.max_memory_mb."
-            fault = Fault("memory", f"holds {self.memory_mb:.0f} MB, over the limit of {limit:g} MB", advice=advice)
+            fault = Fault(
+                "memory", f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB", advice=advice
+            )
             self.child.dismiss(self.child.attribute(fault))
 
     async def retire(self) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,7 +69,7 @@ class InFlight:
         self._lanes = [_Lane(column, index, RestartBudget(*budget)) for column, index in enumerate(job.envs)]
         self._lanes[0].env = first
         self._asking: list[tuple[_Lane, asyncio.Future[Any]]] = []
-        self._finished: list[tuple[_Lane, asyncio.Future[None]]] = []
+        self._finished: deque[tuple[_Lane, asyncio.Future[None]]] = deque()
         self._slot: Rollout[Array] | None = None
         self._filled = 0
         self._news = Collected(full=False)
@@ -81,9 +82,10 @@ class InFlight:
 
     def fill(self, slot: Rollout[Array]) -> Collected:
         """Returns when the slot is full, or earlier with news of a fault; it is then called again with that slot."""
-        self._slot = slot
-        self._loop.call_soon(self._deliver)
-        self._loop.call_soon(self._act)
+        if not self._news.full:  # else it filled up between the two calls
+            self._slot = slot
+            self._loop.call_soon(self._deliver)
+            self._loop.call_soon(self._act)
         self._loop.run_until_complete(self._until_news())
         news, self._news = self._news, Collected(full=False)
         return news
@@ -208,7 +210,7 @@ class InFlight:
         """Answer all the envs that have asked since the last turn of the loop, as one batch."""
         asking = self._asking
         if self._in_step:
-            if self._slot is None or len(asking) + self._filled < len(self._lanes):
+            if self._slot is None or len(asking) + len(self._finished) < len(self._lanes):
                 return
             asking.sort(key=lambda request: request[0].column)
         self._asking = []
@@ -240,8 +242,11 @@ class InFlight:
             answer.set_result(action)
 
     def _deliver(self) -> None:
+        if self._in_step and len(self._finished) < len(self._lanes):  # every env gives exactly one column
+            self._loop.call_soon(self._act)
+            return
         while self._finished and self._slot is not None:
-            lane, delivered = self._finished.pop(0)
+            lane, delivered = self._finished.popleft()
             copy_column(self._stage, lane.column, self._slot, lane.column if self._in_step else self._filled)
             if not delivered.done():
                 delivered.set_result(None)
@@ -249,8 +254,6 @@ class InFlight:
             if self._filled == len(self._lanes):
                 self._slot, self._filled, self._news = None, 0, replace(self._news, full=True)
                 self._wake.set()
-            elif self._in_step:
-                self._loop.call_soon(self._act)
 
     async def _watch_deadlines(self) -> None:
         """One task samples every env, so that a step costs no timer."""

@@ -40,7 +40,8 @@ def provoke(run, phase, misdeed):
     assert after["restarts"] == before["restarts"] + 1 + extra
     assert after["workers"][0]["pid"] == before["workers"][0]["pid"]
     assert after["workers"][1]["pid"] != fault["pid"] and not alive(fault["pid"])
-    assert fault["report"] in run.stderr and f"{ROOT}/asyncrl/" not in fault["report"]
+    assert f"{ROOT}/asyncrl/" not in fault["report"]
+    run.wait_for(lambda: fault["report"] in run.stderr)
     return fault, fault["time"] - obeyed_at(folder)
 
 
@@ -94,7 +95,7 @@ def test_a_hung_env_is_warned_of_and_then_replaced_at_its_deadline(run, phase, m
     [
         ("step", "nan", "of its episode, observation[5] is NaN"),
         ("reset", "nan", "at reset (step 0), observation[5] is NaN"),
-        ("step", "nan-at-end", "observation[0] is NaN"),
+        ("step", "inf-at-end", "observation[0] is inf"),
         ("step", "inf-reward", "reward is inf"),
         ("step", "shape", "observation has shape (1,), expected (7,)"),
         ("reset", "none", "observation is None"),

@@ -53,7 +53,10 @@ def test_failed_writes_leave_whole_files(tmp_path):
 
 def test_a_kill_in_mid_checkpoint_leaves_the_old_file(tmp_path):
     (tmp_path / "file").write_bytes(b"old")
-    code = "import os, pathlib, asyncrl.files as f\nwith f.replacing(pathlib.Path('file')) as w: w.write(b'new'); w.flush(); os._exit(9)"
+    code = (
+        "import os, pathlib, asyncrl.files\n"
+        "with asyncrl.files.replacing(pathlib.Path('file')) as file: file.write(b'new'); file.flush(); os._exit(9)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9
     assert (tmp_path / "file").read_bytes() == b"old"
 
