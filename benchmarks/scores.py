@@ -14,7 +14,7 @@ from statistics import median
 import asyncrl
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-TARGETS = {"ppo-cartpole": 490, "ppo-lunarlander": 250}
+TARGETS = {"ppo-cartpole": 490, "ppo-lunarlander": 250, "ppo-lstm-cartpole": 475}
 EPISODES = 50
 
 

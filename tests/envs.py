@@ -1,6 +1,7 @@
 """Small envs with known answers."""
 
 import asyncio
+import atexit
 import fcntl
 import random
 import sys
@@ -98,11 +99,16 @@ class Licensed(Plain):
 
 
 class Particular(Plain):
-    def __init__(self):
+    """Must load before torch, runs an event loop in each step, and never flushes its diary."""
+
+    def __init__(self, env_index):
         assert "torch" not in sys.modules
         super().__init__()
+        self.diary = open(f"diary-{env_index}", "w")  # noqa: PTH123, SIM115
+        atexit.register(self.diary.close)
 
     def step(self, action):
+        self.diary.write(".")
         return asyncio.run(asyncio.sleep(0, super().step(action)))
 
 

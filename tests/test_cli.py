@@ -37,7 +37,7 @@ def test_a_run_leaves_a_directory_that_is_never_overwritten(cli):
     assert "--resume" in cli("run", "CartPole-v1", "--dir", folder, code=2).stderr
     assert contents(folder) == before
 
-    assert "count: auto" not in (folder / "config.yaml").read_text()
+    assert "auto" not in (folder / "config.yaml").read_text()
     assert cli.run(folder / "config.yaml").summary["return_mean"] == 5
 
 

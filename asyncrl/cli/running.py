@@ -16,7 +16,7 @@ import uvloop
 
 from asyncrl import api
 from asyncrl.errors import RunFailed
-from asyncrl.process.system import raise_descriptor_limit
+from asyncrl.process.system import plug_standard_streams, raise_descriptor_limit
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def run_to_end(settings: Callable[[], Settings], folder: Path | None, resume: bool) -> NoReturn:
+    plug_standard_streams()
     raise_descriptor_limit()
     code = uvloop.run(_supervise(settings, folder, resume))
     # The run is saved and reaped. A normal exit would wait for a terminal that may be blocked for good.
@@ -47,7 +48,7 @@ async def _supervise(settings: Callable[[], Settings], folder: Path | None, resu
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup, stay
     for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
         signal.signal(number, on_signal)
-    async with api.launch(settings, folder, resume, progress=True, standalone=True) as started:
+    async with api.launch(settings, folder, resume, progress=sys.stderr is not None, standalone=True) as started:
         run = started
         if received:
             run.request_stop(signal.Signals(received[0]).name)

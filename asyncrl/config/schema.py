@@ -75,6 +75,9 @@ class WorkersConfig(Section):
         default=10, description="Per worker within the window; 0 ends the run at the first fault."
     )
     restart_window_s: Positive = Field(default=300, description="The window for `max_restarts`.")
+    restart_backoff_s: Weight = Field(
+        default=5, description="The wait after a second fault in a row, for a server to come back. A third is fatal."
+    )
     max_memory_mb: Positive | None = Field(
         default=None, description="Recycle a worker that holds more, counting the processes that it started."
     )
@@ -169,7 +172,9 @@ class Config(Section):
         description="Fail when nothing at all moves for this long. `auto` is the longest deadline plus 60.",
     )
     seed: Whole | None = Field(default=None, description="Drawn and recorded when null.")
-    deterministic: bool = Field(default=False, description="Repeat a run exactly, given the same seed and machine.")
+    deterministic: bool = Field(
+        default=False, description="Repeat a run exactly, given the same seed, `workers.count` and hardware."
+    )
 
     #: Values that were written with `${env:NAME}`, by their path. They are stored and shown in that form.
     _templates: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)

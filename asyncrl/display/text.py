@@ -98,7 +98,10 @@ def survived(status: dict[str, Any]) -> list[str]:
     total = plural(sum(fault["count"] for fault in faults), "fault")
     heading = f"It survived {total}, with {plural(status['restarts'], 'restart')} (full reports in events.jsonl):"
     worst = sorted(faults, key=lambda fault: -fault["count"])[:5]
-    return [heading, *(f"  {fault['count']} x {fault['message'].splitlines()[0][:200]}" for fault in worst)]
+    return [
+        heading,
+        *(f"  {plural(fault['count'], 'time')}, first: {fault['message'].splitlines()[0][:200]}" for fault in worst),
+    ]
 
 
 def ending(status: dict[str, Any]) -> str:

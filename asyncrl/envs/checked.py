@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -100,11 +99,6 @@ class CheckedEnv:
         except (KeyError, TypeError):
             # An env has no reason to mask the actions after its last step.
             return np.zeros(sum(self.spaces.choices), bool) if self._mask_source == "info" else None
-
-
-async def resolved(value: Any) -> Any:
-    """The result of a call that may or may not be a coroutine."""
-    return await value if inspect.isawaitable(value) else value
 
 
 def _number(value: Any, name: str) -> float:

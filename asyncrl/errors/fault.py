@@ -38,13 +38,13 @@ class Phase(IntEnum):
 
 _LABELS = {
     Phase.BOOT: "start-up",
-    Phase.IDLE: "the wait for work",
+    Phase.IDLE: "its idle time",
     Phase.BUILD: "the env's constructor",
     Phase.RESET: "env.reset()",
     Phase.STEP: "env.step()",
     Phase.CLOSE: "env.close()",
-    Phase.POLICY: "the policy",
-    Phase.WAIT: "the wait for inference",
+    Phase.POLICY: "a call to the policy",
+    Phase.WAIT: "a call to the inference server",
     Phase.MODEL: "the model's constructor",
     Phase.UPDATE: "an update",
     Phase.SAVE: "a checkpoint",

@@ -55,14 +55,14 @@ def describe_dump(dump: str) -> tuple[str, str]:
     return _where(main), _shorten(text)
 
 
-def describe_coroutine(coroutine: Any) -> tuple[str, str]:
-    """The same, for a suspended coroutine: follow what each one awaits."""
-    places = []
+def dump_coroutine(coroutine: Any) -> str:
+    """What a suspended coroutine awaits, in faulthandler's format: no thread's stack shows it."""
+    lines = []
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        places.append((frame, frame.f_lineno))
+        file = frame.f_code.co_filename.encode("unicode_escape").decode()
+        lines.append(f'  File "{file}", line {frame.f_lineno} in {frame.f_code.co_name}\n')
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
-    frames = _foreign(StackSummary.extract(iter(places)))
-    return _where(frames), _shorten(_STACK_HEADING + "".join(frames.format()))
+    return "\n" + "".join(reversed(lines))
 
 
 def _chain(link: TracebackException) -> Iterable[TracebackException]:

@@ -33,6 +33,7 @@ from asyncrl.rollout.progress import Progress
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
+_MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
 
 
@@ -61,7 +62,8 @@ class Learner(Service):
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())
         self._device = choose_device(config.learner.device, large=parameters >= LARGE_MODEL)
-        torch.set_num_threads(min(cores, 8) if parameters >= LARGE_MODEL and self._device.type == "cpu" else 1)
+        threaded = parameters >= LARGE_MODEL and self._device.type == "cpu" and not config.deterministic
+        torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
         if config.deterministic and self._device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)

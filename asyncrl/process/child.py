@@ -30,6 +30,7 @@ from asyncrl.process.timing import Deadline, StillTimer
 T = TypeVar("T")
 TICK_S = 0.1
 _STACK_WAIT_S = 0.25
+_EXIT_S = 1.0
 
 
 class ChildFault(Exception):
@@ -174,6 +175,12 @@ class Child(Executor):
         fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
         return self.attribute(fault)
 
+    async def let_exit(self) -> None:
+        """Give the interpreter a moment to end by itself, so that the user's files are flushed and atexit runs."""
+        if not self._transports[0].is_closing():
+            self._transports[0].write_eof()
+        await asyncio.wait([self._stacks.closed, self.lost], timeout=_EXIT_S)
+
     async def reap(self) -> None:
         """Kill the child and all that it started, and release what the supervisor holds for it."""
         if self._watcher is not None:
@@ -237,6 +244,8 @@ class Child(Executor):
             if (code := self.launched.process.poll()) is not None:
                 break
             await asyncio.sleep(0.01)
+        if code in (-signal.SIGTERM, -signal.SIGINT):  # if the whole job was signalled, this is no fault
+            await asyncio.sleep(3 * TICK_S)
         phase, env, _ = self.pulse.read()
         where, stack = await self._read_dump()
         action = "closed its pipe to the supervisor" if code is None else system.describe_exit(code)

@@ -24,6 +24,8 @@ class Interrupted(BaseException):
 class Pulse:
     def __init__(self, memory: mmap | None = None) -> None:
         self.cells = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
+        #: The coroutine that the main thread is waiting for, if any, to be shown with the stacks.
+        self.awaiting: object = None
 
     def freeze(self) -> None:
         """Keep the last values, and let go of the shared memory with its descriptor."""

@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from asyncrl.errors import BadData, ConfigError, Fault, Phase
-from asyncrl.errors.frames import describe_exception
+from asyncrl.errors.frames import describe_exception, dump_coroutine
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
 from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
@@ -45,8 +45,8 @@ def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shar
     for fd in (channel_fd, stack_fd, pulse_fd, *shared_fds):
         os.set_inheritable(fd, False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    _offer_stacks(stack_fd)
     pulse = Pulse(system.Segment(pulse_fd).map())
+    _offer_stacks(stack_fd, pulse)
     pulse.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
     _service = service = getattr(importlib.import_module(module), name)(pulse)
@@ -62,7 +62,6 @@ def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shar
                 pulse.enter(Phase.IDLE)
                 channel.sendall(frame(reply))
             service.idle(channel)
-    os._exit(0)
 
 
 def _answer(service: Service, request: bytes) -> bytes:
@@ -87,7 +86,7 @@ def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fa
     return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
 
 
-def _offer_stacks(fd: int) -> None:
+def _offer_stacks(fd: int, pulse: Pulse) -> None:
     """Write every thread's stack to `fd` on a crash, when a byte arrives on it, or on the dump signal."""
 
     def answer() -> None:
@@ -95,6 +94,8 @@ def _offer_stacks(fd: int) -> None:
         with contextlib.suppress(OSError):
             while os.read(fd, 64):
                 faulthandler.dump_traceback(fd)
+                if not getattr(pulse.awaiting, "cr_running", True):
+                    os.write(fd, dump_coroutine(pulse.awaiting).encode())
         os._exit(1)  # the supervisor is gone
 
     faulthandler.enable(fd)

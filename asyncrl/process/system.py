@@ -46,13 +46,18 @@ class Segment:
 
     def map(self) -> mmap.mmap:
         # mmap duplicates the descriptor. Were that to take the place of a closed stdout, prints would land in it.
-        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-            pass
-        os.close(spare)
+        plug_standard_streams()
         return mmap.mmap(self.fd, 0)
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def plug_standard_streams() -> None:
+    """Point any closed one of descriptors 0 to 2 at the null device, so that nothing else is given its number."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
 
 
 def mark_self() -> None:

@@ -61,6 +61,7 @@ class EnvRules:
     step_timeout_s: float
     max_restarts: int
     restart_window_s: float
+    restart_backoff_s: float
 
 
 @dataclass(frozen=True)

@@ -98,8 +98,8 @@ def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint
         saved = from_text(checkpoint.meta["config"]) if checkpoint else {}
     # What `auto` chose for the last machine is chosen afresh for this one.
     for key, value in chosen.items():
-        section, name = key.split(".")
-        if saved.get(section, {}).get(name) == value:
+        section, _, name = key.rpartition(".")
+        if (saved.get(section, {}) if section else saved).get(name) == value:
             saved = merge(saved, nest(key, "auto"))
     return saved
 

@@ -50,11 +50,11 @@ class RunDirectory:
             await self.record({})
 
     async def record(self, chosen: dict[str, Any]) -> None:
-        """Store the settings. `chosen` are those that `auto` picked for this machine."""
+        """Store the settings. `chosen` are those that `auto` picked for this invocation alone."""
         await self.write_json(
             stored.RECORD, {"format": stored.FORMAT, "invocation": self.claim.invocation, "chosen": chosen}
         )
-        await self.write(stored.CONFIG, to_yaml(self._context.config))
+        await self.write(stored.CONFIG, to_yaml(self._context.config.filled(chosen)))
 
     async def write(self, name: str, text: str, *, sync: bool = True, mode: int = 0o666) -> None:
         def replace(path: Path) -> None:

@@ -25,7 +25,7 @@ _LEARNER_STREAMS, _INFERENCE_STREAMS = 2, 3
 
 
 def _budget(context: Context) -> RestartBudget:
-    return RestartBudget(context.config.learner.max_restarts, math.inf, "learner.max_restarts")
+    return RestartBudget(context.config.learner.max_restarts, math.inf, 1.0, "learner")
 
 
 class LearnerSeat(Seat):

@@ -10,6 +10,7 @@ from asyncrl.config import Config
 from asyncrl.rollout.messages import StepTiming
 
 DEFAULT_ENVS = 16
+_REPEATABLE_WORKERS = 2
 _WAITING_STEP_S = 0.0005
 _MOST_WAITERS_PER_CORE = 32
 #: A round of env steps this short would be outweighed by the call to the policy before it.
@@ -39,9 +40,11 @@ def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: b
     envs = int(config.env.count)
     waits = False
     if coroutine:
-        workers, reason = max(1, min(cores - 1, envs // 256)), "the env is a coroutine, so each worker runs many"
+        room = _REPEATABLE_WORKERS if config.deterministic else cores - 1
+        workers, reason = max(1, min(room, envs // 256)), "the env is a coroutine, so each worker runs many"
     elif timing is None:
-        workers, reason = cores, "one worker per core" if config.workers.count == "auto" else "as configured"
+        workers = _REPEATABLE_WORKERS
+        reason = "deterministic runs do not follow the machine" if config.deterministic else "as configured"
     elif timing.wall_s >= _WAITING_STEP_S and timing.cpu_s < timing.wall_s / 2:
         workers, waits = cores * _MOST_WAITERS_PER_CORE, True
         reason = f"a step takes {_duration(timing.wall_s)}, mostly waiting, so envs advance independently"
@@ -54,7 +57,7 @@ def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: b
         return Placement(workers, config.workers.inference == "central", reason)
     # A copy of torch in each of many workers would cost far more memory and start-up time than it saves.
     central = not config.deterministic and (gpu or (waits and workers > cores) or workers > 2 * cores)
-    return Placement(workers, central, reason)
+    return Placement(workers, central, reason + "; the model is large and there is a GPU" * (central and gpu))
 
 
 def share_envs(envs: int, workers: int) -> list[range]:

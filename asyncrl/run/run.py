@@ -150,7 +150,7 @@ class Run:
 
     async def announce(self, url: str, token: str) -> None:
         """Tell the owner of the directory, and nobody else, how to reach the HTTP API."""
-        self.url, self.token = url, token
+        self.url, self.token, self._training.serves_http = url, token, True
         await self._directory.write_json(stored.HTTP, {"url": url, "token": token}, sync=False, mode=0o600)
 
     @property

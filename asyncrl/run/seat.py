@@ -89,7 +89,7 @@ class EnvSeat(Seat):
 
     def __init__(self, context: Context, name: str, service: str) -> None:
         workers = context.config.workers
-        budget = RestartBudget(workers.max_restarts, workers.restart_window_s, "workers.max_restarts")
+        budget = RestartBudget(workers.max_restarts, workers.restart_window_s, workers.restart_backoff_s, "workers")
         super().__init__(context, name, service, budget)
 
     def deadline(self, phase: Phase) -> Deadline:
@@ -124,6 +124,8 @@ class EnvSeat(Seat):
             error = None if closing.cancelled() else closing.exception()
             if isinstance(error, ChildFault) and error.fault.phase == Phase.CLOSE:
                 self.context.events.fault(replace(error.fault, outcome="Its process was ended all the same."))
+            if not closing.cancelled():
+                await child.let_exit()
         await super().retire()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.process import system
 from asyncrl.process.nursery import DESCRIPTORS_PER_CHILD
@@ -19,6 +20,7 @@ from asyncrl.run.slots import Slots
 from asyncrl.run.workers import Orders, WorkerPool
 
 _SPARE_DESCRIPTORS = 24
+_LARGE_OBSERVATION = 1000
 
 
 class Startup:
@@ -36,7 +38,10 @@ class Startup:
         pool.grow(first_workers, tasks)
 
         sample = await pool.sample.get()
-        placement = place(context.config, sample.timing, context.cores, coroutine=sample.report.coroutine)
+        # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
+        large = sum(leaf.size for leaf in Spaces(sample.report.spaces).observation.leaves) >= _LARGE_OBSERVATION
+        gpu = large and (await learner.prepared.get()).device != "cpu"
+        placement = place(context.config, sample.timing, context.cores, coroutine=sample.report.coroutine, gpu=gpu)
         _check_descriptors(placement.workers - first_workers + placement.central)
         if placement.central:
             self.inference = InferenceSeat(context, pool)

@@ -18,7 +18,7 @@ from asyncrl.run.learner import LearnerSeat
 from asyncrl.run.seat import Seat
 from asyncrl.run.slots import Slots
 from asyncrl.run.startup import Startup
-from asyncrl.run.watchdog import watch_for_stall, watch_memory
+from asyncrl.run.watchdog import stall_timeout, watch_for_stall, watch_memory
 from asyncrl.run.workers import WorkerPool
 
 _TICK_S = 0.1
@@ -40,6 +40,7 @@ class Training:
         context.events.restarts = saved.get("restarts", 0)
         self.slots: Slots | None = None
         self.paused = False
+        self.serves_http = False
 
     @property
     def seats(self) -> list[Seat]:
@@ -88,6 +89,11 @@ class Training:
             if isinstance(saved := await learner.save(self._meta()), Fault):
                 raise RunFailed(replace(saved, outcome=f"{learner.unsaved_steps:,} steps were not saved."))
 
+    async def store_settings(self) -> None:
+        config = self.context.config
+        derived = {"stall_timeout_s": stall_timeout(config), "http.enabled": self.serves_http}
+        await self.directory.record(self.startup.chosen | {k: v for k, v in derived.items() if config.get(k) == "auto"})
+
     def waiting_for(self) -> str | None:
         """Who holds the run up at this moment, or None during a pause."""
         pool, learner = self.pool, self.learner
@@ -108,7 +114,7 @@ class Training:
     async def _begin(self, slots: Slots) -> None:
         """Only now, with the settings proven, is a resumed run's directory changed."""
         steps = self.learner.progress.steps
-        await self.directory.record(self.startup.chosen)
+        await self.store_settings()
         await self.directory.remove(stored.SUMMARY)
         await self.directory.rewind(steps)
         self.slots = slots

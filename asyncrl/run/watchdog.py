@@ -18,7 +18,6 @@ _TICK_S = 0.25
 
 
 def stall_timeout(config: Config) -> float:
-    """Left as `auto` in the stored settings, so that it follows a deadline that is raised later."""
     if config.stall_timeout_s != "auto":
         return config.stall_timeout_s
     workers = config.workers

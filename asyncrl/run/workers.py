@@ -107,7 +107,7 @@ class WorkerSeat(EnvSeat):
         if self.ready.is_set() or not 0 < started < int(wanted):
             return fault
         advice = f"Only {started} of {wanted} envs started. If no more can exist at once, set env.count={started}."
-        if len(self.envs) > 1:
+        if self.envs_alive == 1:
             advice += " If a process can hold only one, set workers.count to env.count."
         return replace(fault, advice=f"{advice} {fault.advice}".strip())
 

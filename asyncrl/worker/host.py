@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
-from asyncrl.envs.checked import CheckedEnv, resolved
+from asyncrl.envs.checked import CheckedEnv
 from asyncrl.errors import Phase
 from asyncrl.process.pulse import ENVS_ALIVE, Pulse
 from asyncrl.rollout.data import Array
@@ -39,7 +39,10 @@ class EnvHost:
         """Make one call into an env under that phase's deadline, and wait for it if it is a coroutine."""
         self.pulse.enter(phase, index)
         result = function(*args, **kwargs)
-        return self.loop.run_until_complete(resolved(result)) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        self.pulse.awaiting = result
+        return self.loop.run_until_complete(result)
 
     def open(self, index: int) -> tuple[CheckedEnv, Built, list[Array]]:
         """Build and reset an env. Returns it with a row that holds its first observation."""

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import inspect
 import socket
 import time
 from collections import deque
+from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
+from types import CoroutineType
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.actions import ActionDecoder
-from asyncrl.envs.checked import CheckedEnv, resolved
+from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import Fault, Phase
-from asyncrl.errors.frames import describe_coroutine
-from asyncrl.process.pulse import INTERRUPT, Interrupted
+from asyncrl.errors.frames import describe_dump, dump_coroutine
+from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
 from asyncrl.process.serve import fault_from
 from asyncrl.process.timing import LONGEST_TICK_S, Deadline, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
@@ -28,7 +31,8 @@ from asyncrl.worker.lockstep import begin, end_episode
 from asyncrl.worker.remote import Acting
 
 _TICK_S = 0.1
-_CLOSE_S = 2.0
+#: How long an env gets to obey a cancellation, or to close after a fault.
+_CANCEL_S = 2.0
 #: A rebuilt env's incarnation is its worker's, with the count of its own rebuilds above these bits.
 _WORKER_BITS = 32
 
@@ -44,12 +48,32 @@ class _Lane:
     rebuilds: int = 0
     t: int = 0
     phase: Phase = Phase.RESET
-    in_call: bool = False
+    awaiting: object = None
     calls: int = 0
     watched_call: int = -1
     waited_s: float = 0.0
     overdue: Fault | None = None
     task: asyncio.Task[None] = field(init=False)
+
+
+class _Stamped:
+    """Awaits an env's call and names that env on the pulse each time it resumes, in case it then blocks or crashes."""
+
+    __slots__ = ("_env", "_phase", "_pulse", "_steps")
+
+    def __init__(self, call: Awaitable[Any], pulse: Pulse, phase: Phase, env: int) -> None:
+        self._steps, self._pulse, self._phase, self._env = call.__await__(), pulse, phase, env
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        self._pulse.enter(self._phase, self._env)
+        return next(self._steps)
+
+    def throw(self, *error: Any) -> Any:
+        self._pulse.enter(self._phase, self._env)
+        return self._steps.throw(*error)
 
 
 class InFlight:
@@ -65,7 +89,7 @@ class InFlight:
         self._stage = allocate(job.arena.shapes, job.arena.steps, len(job.envs))
         self._obs = [np.repeat(leaf, len(job.envs), 0) for leaf in obs]
         self._state = np.zeros_like(self._stage.state)
-        budget = (job.rules.max_restarts, job.rules.restart_window_s, "workers.max_restarts")
+        budget = (job.rules.max_restarts, job.rules.restart_window_s, job.rules.restart_backoff_s, "workers")
         self._lanes = [_Lane(column, index, RestartBudget(*budget)) for column, index in enumerate(job.envs)]
         self._lanes[0].env = first
         self._asking: list[tuple[_Lane, asyncio.Future[Any]]] = []
@@ -106,7 +130,9 @@ class InFlight:
         tasks = [self._watch, *(lane.task for lane in self._lanes)]
         for task in tasks:
             task.cancel()
-        self._loop.run_until_complete(asyncio.wait(tasks, timeout=_CLOSE_S))
+        self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TICK_S))
+        for lane in self._lanes:
+            lane.overdue = None
         closing = [self._loop.create_task(self._close(lane)) for lane in self._lanes]
         self._loop.run_until_complete(asyncio.wait(closing))
         for task in closing:
@@ -146,7 +172,8 @@ class InFlight:
             self._news.recovered.append(replace(fault, outcome="That env is being rebuilt; the others go on."))
             self._wake.set()
             with contextlib.suppress(Exception):  # a consequence of the fault just reported
-                await self._close(lane)
+                async with asyncio.timeout(min(_CANCEL_S, self._rules.step_timeout_s / 4)):
+                    await self._close(lane)
             await asyncio.sleep(verdict.after_s)
             lane.rebuilds += 1
 
@@ -191,20 +218,22 @@ class InFlight:
         await delivered
 
     async def _call(self, lane: _Lane, phase: Phase, function: Any, *args: Any, **kwargs: Any) -> Any:
-        lane.phase, lane.in_call = phase, True
+        lane.phase = phase
         lane.calls += 1
-        self._pulse.enter(phase, lane.index)  # in case it blocks
-        try:
-            result = await resolved(function(*args, **kwargs))
-        finally:
-            lane.in_call = False
+        self._pulse.enter(phase, lane.index)
+        result = function(*args, **kwargs)
+        if isinstance(result, CoroutineType) or inspect.isawaitable(result):
+            lane.awaiting = result
+            try:
+                result = await _Stamped(result, self._pulse, phase, lane.index)
+            finally:
+                lane.awaiting = None
         if lane.overdue:  # it swallowed the cancellation
             raise TimeoutError
         return result
 
     async def _close(self, lane: _Lane) -> None:
-        async with asyncio.timeout(_CLOSE_S):
-            await resolved(self._host.release(lane.index)())
+        await self._call(lane, Phase.CLOSE, self._host.release(lane.index))
 
     def _act(self) -> None:
         """Answer all the envs that have asked since the last turn of the loop, as one batch."""
@@ -264,7 +293,7 @@ class InFlight:
             elapsed_s, last = min(now - last, LONGEST_TICK_S), now
             self._pulse.enter(Phase.STEP)
             for lane in self._lanes:
-                if not lane.in_call or lane.watched_call != lane.calls:
+                if lane.awaiting is None or lane.watched_call != lane.calls:
                     lane.watched_call, lane.waited_s = lane.calls, 0.0
                 else:
                     self._check(lane, elapsed_s)
@@ -275,7 +304,7 @@ class InFlight:
         deadline = Deadline(getattr(self._rules, name), f"workers.{name}")
         before, lane.waited_s = lane.waited_s, lane.waited_s + elapsed_s
         if lane.overdue:
-            if lane.waited_s > deadline.seconds + _CLOSE_S:  # it will not be cancelled: only a kill ends it
+            if lane.waited_s > deadline.seconds + _CANCEL_S:  # it will not be cancelled: only a kill ends it
                 self._news = replace(self._news, stuck=lane.overdue)
         elif lane.waited_s >= deadline.seconds:
             lane.overdue = self._hang(lane, *deadline.missed())
@@ -284,5 +313,5 @@ class InFlight:
             self._news.warnings.append(self._hang(lane, *deadline.nearing()))
 
     def _hang(self, lane: _Lane, action: str, advice: str) -> Fault:
-        where, stack = describe_coroutine(lane.task.get_coro())
+        where, stack = describe_dump(dump_coroutine(lane.awaiting))
         return Fault("hang", action, phase=lane.phase, env=lane.index, where=where, traceback=stack, advice=advice)

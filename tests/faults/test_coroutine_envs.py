@@ -53,3 +53,8 @@ def test_with_no_lag_they_are_synchronous_and_can_be_evaluated(cli):
     run = cli.run(*AWAITED, *words, "model.feed_previous=true")
     assert max(row["lag_log_ratio"] for row in run.metrics) < 1e-5 and run.metrics[-1]["unseen"] == 0
     assert len(cli.json("eval", "run")["returns"]) == 10
+
+
+def test_check_shows_what_a_hung_coroutine_awaits(cli):
+    order(cli.folder, "step await")
+    assert "await asyncio.Event().wait()" in cli("check", AWAITED[0], "workers.step_timeout_s=1", code=1).stderr

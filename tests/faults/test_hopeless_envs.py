@@ -83,9 +83,9 @@ def test_never_more_envs_than_asked_for_and_too_few_licences_are_explained(cli):
     assert "no licence is free" in error["message"] and "Only 3 of 4 envs started" in error["advice"]
 
 
-def test_an_env_may_run_its_own_loop_and_precede_torch(cli):
+def test_an_env_may_run_its_own_loop_precede_torch_and_rely_on_atexit(cli):
     run = cli.run(env("Particular"), *QUICK, "total_steps=128", "workers.count=1", "workers.inference=local")
-    assert run.summary["restarts"] == 0
+    assert run.summary["restarts"] == 0 and len((cli.folder / "diary-0").read_text()) >= 64
 
 
 def test_a_slow_env_is_left_alone(cli):

@@ -79,3 +79,8 @@ def test_one_core_and_no_dev_shm_are_enough(cli):
         assert process.num_threads() <= 2  # one works, and one waits to be asked for the stack
         assert not [region.path for region in process.memory_maps() if region.path.startswith("/dev/shm")]
     run.stop()
+
+
+def test_closed_standard_streams_are_harmless(cli):
+    run = cli.run(*PLAIN, "total_steps=64", prefix=("sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"))
+    assert run.summary["steps"] == 64
