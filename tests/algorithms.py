@@ -14,8 +14,8 @@ from tests.counting import Audit
 
 
 class Audited(PPO):
-    def __init__(self, *args):
-        super().__init__(*args)
+    def setup(self):
+        super().setup()
         self.audit = Audit()
 
     def update(self, rollout, steps):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.algorithms.estimators import generalized_advantages
-from asyncrl.algorithms.optimizer import FlatAdam
+from asyncrl.algorithms.optimizer import ADAM, Optimizer
 from asyncrl.algorithms.rewards import RewardScaler
 from asyncrl.models.layers import MLP
 from asyncrl.models.normalizer import RunningMoments
@@ -77,7 +77,7 @@ def test_flat_adam_steps_as_torch_does():
         return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
 
     ours, theirs, beats = network(), network(), []
-    flat = FlatAdam(ours.parameters(), 0.5, lambda: beats.append(1))
+    flat = Optimizer(ours.parameters(), ADAM, 0.5, lambda: beats.append(1))
     adam = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for step in range(30):
         x, scale = torch.randn(16, 3), 10.0 ** (step % 5 - 3)  # clipped in some steps and not in others

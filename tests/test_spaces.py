@@ -83,7 +83,7 @@ def test_any_spaces_are_stored_whole_acted_in_and_learned_from(observation_space
     torch.manual_seed(seed)
     observation_space.seed(seed)
     model = PPO.build_model(config, described)
-    sizes = Shapes(described.obs_specs, model.head.action_size, model.head.packed_size, model.state_size, {})
+    sizes = Shapes(described.obs_specs, model.action_size, model.behaviour_size, model.state_size, {})
     slot, state = allocate(sizes, 3, 2), torch.zeros(2, model.state_size)
     for t in range(4):
         rows = [leaf[t] for leaf in slot.obs]
@@ -96,10 +96,10 @@ def test_any_spaces_are_stored_whole_acted_in_and_learned_from(observation_space
         if t < 3:
             with torch.no_grad():
                 noise = model.head.noise(2, torch.default_generator) * 10.0**t
-                raw, behaviour, state = model.act([to_tensor(row) for row in rows], state, noise)
+                raw, behaviour, state = model.act([to_tensor(row) for row in rows], state, noise, [0, 1])
             slot.actions[t], slot.behaviour[t] = raw, behaviour
             assert all(map(action_space.contains, ActionDecoder(described)(raw.numpy())))
-    metrics = PPO(config, model, lambda: None).update(gather(slot, [0, 1]).map(to_tensor), 0)
+    metrics = PPO(config, described, model, lambda: None).update(gather(slot, [0, 1]).map(to_tensor), 0)
     assert all(np.isfinite(float(value)) for value in metrics.values())
 
 

@@ -1,5 +1,5 @@
 """Learning rules. Each consumes rollouts and knows nothing of processes."""
 
-from asyncrl.algorithms.base import Algorithm, algorithm_for
+from asyncrl.algorithms.base import Algorithm, Metrics, load_algorithm
 
-__all__ = ["Algorithm", "algorithm_for"]
+__all__ = ["Algorithm", "Metrics", "load_algorithm"]

@@ -3,48 +3,99 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from torch import Tensor, nn
 
 from asyncrl import references
-from asyncrl.config.schema import BUILT_IN_ALGORITHMS, Config
+from asyncrl.algorithms.optimizer import ADAM, Optimizer
+from asyncrl.algorithms.rewards import RewardScaler
+from asyncrl.config import Config
+from asyncrl.config.algorithms import BUILT_IN, AlgoConfig
+from asyncrl.config.validate import validate_algo
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models.actor_critic import ActorCritic
+from asyncrl.models.base import Model
 from asyncrl.rollout import Rollout
 
+Metrics = dict[str, Tensor | float]
+S = TypeVar("S", bound=AlgoConfig)
+M = TypeVar("M", bound=Model)
 
-class Algorithm(nn.Module, ABC):
+
+class Algorithm(nn.Module, ABC, Generic[S, M]):
     """Keep all that must outlive an update in parameters and buffers.
 
     The runtime checkpoints `state_dict()`, and puts it back when an update fails or leaves a non-finite number.
-    `heartbeat` is to be called at each gradient step.
     """
 
-    def __init__(self, config: Config, model: ActorCritic, heartbeat: Callable[[], None]) -> None:
+    #: The keys under `algo`.
+    Settings: ClassVar[type[AlgoConfig]] = AlgoConfig
+
+    def __init__(self, config: Config, spaces: Spaces, model: M, heartbeat: Callable[[], None]) -> None:
         super().__init__()
-        self.config, self.model = config, model
+        self.config, self.settings, self.spaces = config, cast(S, config.algo), spaces
+        self.model, self._heartbeat = model, heartbeat
+        self.device = next(model.parameters()).device
+        self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards).to(self.device)
+        self.setup()
 
-    @staticmethod
-    @abstractmethod
-    def defaults(config: Config, spaces: Spaces) -> dict[str, Any]:
-        """Values for the `auto` settings, by dotted key. They may depend on the spaces, never on the machine."""
+    def setup(self) -> None:
+        """Build optimisers and further networks. The model is on its device by now."""
+        self.optimizer = self.optimizer_for(self.model.parameters())
 
-    @staticmethod
-    def build_model(config: Config, spaces: Spaces) -> ActorCritic:
+    @classmethod
+    def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
+        """Values for the `auto` settings, by dotted key. They may depend on the spaces, never on the machine.
+
+        Raise ConfigError here if the spaces or the model do not suit the algorithm.
+        """
+        return {
+            "algo.rollout_steps": steps_for_batch(1024, config),
+            "algo.epochs": 1,
+            "algo.minibatch_size": 256,
+            "algo.lr": 1e-3,
+            "algo.max_grad_norm": 0.5,
+            "algo.max_policy_lag": 1,
+            "model.activation": "tanh",
+        }
+
+    @classmethod
+    def build_model(cls, config: Config, spaces: Spaces) -> Model:
         """The part that is published to the workers and used to act."""
         return ActorCritic(spaces, config.model)
 
     @abstractmethod
-    def update(self, rollout: Rollout[Tensor], steps: int) -> dict[str, Tensor | float]:
-        """Learn from one batch and return metrics. `steps` counts the env steps before it."""
+    def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
+        """Learn from one batch and return metrics, or only keep it and return None. `steps` came before it."""
+
+    def trial(self, rollout: Rollout[Tensor]) -> None:
+        """Prove on a small blank batch that updates can run. The runtime then restores `state_dict()`."""
+        self.update(rollout, 0)
+
+    def buffer_bytes(self) -> int:
+        """The least memory that any replay will grow to."""
+        return 0
+
+    def optimizer_for(self, parameters: Iterable[nn.Parameter], betas: tuple[float, float] = ADAM) -> Optimizer:
+        """Each of its steps tells the supervisor that the learner is alive."""
+        return Optimizer(parameters, betas, float(self.settings.max_grad_norm), self._heartbeat)
+
+    def learning_rate(self, steps: int) -> float:
+        left = max(0.0, 1 - steps / self.config.total_steps) if self.settings.lr_schedule == "linear" else 1.0
+        return float(self.settings.lr) * left
 
 
-def algorithm_for(config: Config) -> type[Algorithm]:
+def steps_for_batch(batch: int, config: Config, least: int = 16) -> int:
+    return max(batch // int(config.env.count), least)
+
+
+def load_algorithm(config: Config) -> tuple[type[Algorithm[Any, Any]], Config]:
+    """The class that `algo.name` names, and the config with `algo` in that class's terms."""
     name = config.algo.name
-    found = references.load(BUILT_IN_ALGORITHMS.get(name, name) if isinstance(name, str) else name)
+    found = references.load(BUILT_IN[name][0] if isinstance(name, str) and name in BUILT_IN else name)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise ConfigError(f"algo.name is {name}, which is no subclass of asyncrl.algorithms.Algorithm.")
-    return found
+    return found, config if type(config.algo) is found.Settings else validate_algo(config, found.Settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 
@@ -37,3 +38,30 @@ def generalized_advantages(
     """
     deltas = rewards + gamma * next_values * ~terminated - values
     return discounted_sums(deltas, gamma * gae_lambda * (~(terminated | truncated)).to(deltas.dtype))
+
+
+def v_trace(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    ratios: Tensor,
+    gamma: float,
+    rho_clip: float,
+    c_clip: float,
+    trace_lambda: float,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al., 2018): the value targets v and the policy-gradient advantages. All are [T, B].
+
+        rho[t] = min(rho_clip, ratio[t]),  c[t] = lambda * min(c_clip, ratio[t])
+        v[t]   = V[t] + rho[t] * delta[t] + gamma * c[t] * (v[t + 1] - V[t + 1])
+        A[t]   = rho[t] * (r[t] + gamma * v[t + 1] - V[t])
+
+    `ratios` are pi / mu. Episode ends are treated as in `generalized_advantages`.
+    """
+    deltas = rewards + gamma * next_values * ~terminated - values
+    rhos, discounts = ratios.clamp(max=rho_clip), gamma * (~(terminated | truncated)).to(deltas.dtype)
+    gains = discounted_sums(rhos * deltas, discounts * trace_lambda * ratios.clamp(max=c_clip))
+    next_gains = torch.cat([gains[1:], torch.zeros_like(gains[:1])])
+    return values + gains, rhos * (deltas + discounts * next_gains)

@@ -1,14 +1,19 @@
-"""Shuffling a batch into minibatches."""
+"""Cutting batches into minibatches, and joining them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from asyncrl.models.actor_critic import Inputs
+from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import PER_COLUMN, by_column
 
 
 def minibatches(inputs: Inputs, targets: Sequence[Tensor], size: int) -> Iterator[tuple[Inputs, Sequence[Tensor]]]:
@@ -31,3 +36,36 @@ def minibatches(inputs: Inputs, targets: Sequence[Tensor], size: int) -> Iterato
         return zip(parts, zip(*(cut(x, 0) for x in targets), strict=True), strict=True)
     columns = ([part.flatten(0, 1) for part in cut(x.unflatten(0, inputs.starts.shape), 1)] for x in targets)
     return zip(parts, zip(*columns, strict=True), strict=True)
+
+
+def column_groups(rollout: Rollout[Tensor], size: int, epochs: int) -> Iterator[Rollout[Tensor]]:
+    """Passes over a batch in rollouts of whole columns, of about `size` steps each."""
+    columns = len(rollout.envs)
+    count = min(columns, max(1, round(rollout.rewards.numel() / size)))
+    final_rows = rollout.truncated.flatten().cumsum(0).view_as(rollout.truncated) - 1
+    for _ in range(epochs):
+        for index in torch.randperm(columns).to(final_rows.device).tensor_split(count):
+            group = by_column(rollout, partial(torch.index_select, dim=1, index=index), itemgetter(index), "final_obs")
+            rows = final_rows[:, index][group.truncated]
+            yield replace(group, final_obs=[leaf[rows] for leaf in rollout.final_obs])
+
+
+def joined(rollouts: Sequence[Rollout[Tensor]]) -> Rollout[Tensor]:
+    """Batches of equal length, side by side."""
+
+    def join(name: str, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 0 if name in (*PER_COLUMN, "final_obs") else 1)
+
+    fields: dict[str, Any] = {}
+    for name, first in vars(rollouts[0]).items():
+        parts = [getattr(rollout, name) for rollout in rollouts]
+        is_tree = isinstance(first, list)
+        fields[name] = [join(name, leaves) for leaves in zip(*parts, strict=True)] if is_tree else join(name, parts)
+    # Final observations are kept in the order of their rows.
+    order = torch.cat([rollout.truncated.nonzero()[:, 0] for rollout in rollouts]).argsort(stable=True)
+    return Rollout(**{**fields, "final_obs": [leaf[order] for leaf in fields["final_obs"]]})
+
+
+@torch.no_grad()
+def averaged(results: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}

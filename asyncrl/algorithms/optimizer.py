@@ -1,4 +1,4 @@
-"""Adam with gradient clipping, over all parameters as one vector."""
+"""Adam and RMSProp with gradient clipping, over all parameters as one vector."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-_BETAS = (0.9, 0.999)
+ADAM = (0.9, 0.999)
+#: Adam with no momentum is RMSProp, with its running square corrected for starting at 0.
+RMSPROP = (0.0, 0.99)
 _EPSILON = 1e-5
 
 
-class FlatAdam(nn.Module):
+class Optimizer(nn.Module):
     """Adam (Kingma and Ba, 2015). For small networks the cost is per tensor, so this keeps just one.
 
     The parameters become views of that vector: build the optimiser after the model is on its device.
@@ -22,10 +24,16 @@ class FlatAdam(nn.Module):
     mean: Tensor
     square: Tensor
 
-    def __init__(self, parameters: Iterable[nn.Parameter], max_norm: float, heartbeat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        betas: tuple[float, float],
+        max_norm: float,
+        heartbeat: Callable[[], None],
+    ) -> None:
         super().__init__()
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self._max_norm, self._heartbeat = max_norm, heartbeat
+        self._betas, self._max_norm, self._heartbeat = betas, max_norm, heartbeat
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
         for parameter, part in zip(self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True):
             parameter.data = part.view(parameter.shape)
@@ -40,10 +48,10 @@ class FlatAdam(nn.Module):
         norm: Tensor = torch.linalg.vector_norm(gradient)
         gradient *= self._max_norm / norm.clamp(min=self._max_norm)
         steps = int(self.steps.add_(1))
-        self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
-        root_bias = (1 - _BETAS[1] ** steps) ** 0.5
-        size = lr * root_bias / (1 - _BETAS[0] ** steps)
+        self.mean.lerp_(gradient, 1 - self._betas[0])
+        self.square.lerp_(gradient.square_(), 1 - self._betas[1])
+        root_bias = (1 - self._betas[1] ** steps) ** 0.5
+        size = lr * root_bias / (1 - self._betas[0] ** steps)
         self._flat.addcdiv_(self.mean, self.square.sqrt().add_(_EPSILON * root_bias), value=-size)
         self._heartbeat()
         return norm

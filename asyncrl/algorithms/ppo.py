@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al., 2017).
+"""Proximal policy optimisation (Schulman et al., 2017), clipped or with an adaptive KL penalty.
 
 The data may come from a slightly older policy. As in decoupled PPO (Hilton et al., 2022), the ratio is clipped
 against the policy at the start of the update, and each step is weighted by that policy's truncated importance to
@@ -7,84 +7,94 @@ the behaviour policy. With no lag, every weight is 1 and this is plain PPO.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from asyncrl.algorithms.base import Algorithm
+from asyncrl.algorithms.base import Algorithm, Metrics, steps_for_batch
 from asyncrl.algorithms.estimators import generalized_advantages
-from asyncrl.algorithms.minibatches import minibatches
-from asyncrl.algorithms.optimizer import FlatAdam
-from asyncrl.algorithms.rewards import RewardScaler
+from asyncrl.algorithms.minibatches import joined, minibatches
 from asyncrl.config import Config
+from asyncrl.config.algorithms import PPOConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.actor_critic import ActorCritic, Inputs
 from asyncrl.rollout import Rollout
 
 _MOST_IMPORTANCE = 2.0
+# The KL penalty's constants are BatchPPO's (Hafner et al., 2017).
+_KL_FACTOR, _KL_BAND, _KL_CUTOFF_WEIGHT = 1.5, 0.3, 1000.0
 
 
-class PPO(Algorithm):
-    def __init__(self, config: Config, model: ActorCritic, heartbeat: Callable[[], None]) -> None:
-        super().__init__(config, model, heartbeat)
-        self.optimizer = FlatAdam(model.parameters(), config.algo.max_grad_norm, heartbeat)
-        self.scale_rewards = RewardScaler(config.algo.gamma).to(self.optimizer.mean.device)
+class PPO(Algorithm[PPOConfig, ActorCritic]):
+    Settings = PPOConfig
+    kl_weight: Tensor
 
-    @staticmethod
-    def defaults(config: Config, spaces: Spaces) -> dict[str, Any]:
-        batch, epochs, lr, entropy = (2048, 10, 5e-4, 0.0) if spaces.continuous else (1024, 8, 1e-3, 0.01)
-        return {
-            "algo.rollout_steps": min(max(batch // int(config.env.count), 16), 1024),
+    def setup(self) -> None:
+        super().setup()
+        self.register_buffer("kl_weight", torch.ones((), device=self.device))
+        self._gathered: list[Rollout[Tensor]] = []
+
+    @classmethod
+    def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
+        batch, epochs, entropy_weight = (2048, 10, 0.0) if spaces.continuous else (1024, 8, 0.01)
+        return super().defaults(config, spaces) | {
+            "algo.rollout_steps": min(steps_for_batch(batch, config), 1024),
             "algo.epochs": epochs,
-            "algo.minibatch_size": 256,
-            "algo.lr": lr,
-            "algo.entropy_weight": entropy,
-            "algo.max_policy_lag": 1,
+            "algo.entropy_weight": entropy_weight,
         }
 
-    def update(self, rollout: Rollout[Tensor], steps: int) -> dict[str, Tensor | float]:
-        algo, model = self.config.algo, self.model
-        lr = float(algo.lr) * (max(0.0, 1 - steps / self.config.total_steps) if algo.lr_schedule == "linear" else 1)
+    def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
+        algo, gathered = self.settings, self._gathered
+        gathered.append(self.scale_rewards(rollout))
+        if algo.update_episodes:
+            episodes = sum(int((batch.terminated | batch.truncated).sum()) for batch in gathered)
+            if episodes < algo.update_episodes and len(gathered) * rollout.rewards.numel() < algo.max_update_steps:
+                return None
+        self._gathered = []
+        return self._learn(gathered[0] if len(gathered) == 1 else joined(gathered), self.learning_rate(steps))
 
-        inputs, start_policy, values, next_values = model.review(rollout)
-        rewards = self.scale_rewards(rollout) if algo.normalize_rewards else rollout.rewards
-        advantages = generalized_advantages(
-            rewards, values, next_values, rollout.terminated, rollout.truncated, algo.gamma, algo.gae_lambda
-        ).flatten()
-        returns = advantages + values.flatten()
+    def trial(self, rollout: Rollout[Tensor]) -> None:
+        self._learn(self.scale_rewards(rollout), 0.0)
 
-        actions = rollout.actions.flatten(0, 1)
+    def _learn(self, rollout: Rollout[Tensor], lr: float) -> Metrics:
+        algo, model, actions = self.settings, self.model, rollout.actions.flatten(0, 1)
         with torch.no_grad():
+            inputs, start_policy, values, next_values = model.review(rollout)
             start_log_prob, _ = start_policy.log_prob_and_entropy(actions)
-        behaviour_log_prob, _ = model.head.unpack(rollout.behaviour.flatten(0, 1)).log_prob_and_entropy(actions)
-        log_importance = start_log_prob - behaviour_log_prob
-        spread = advantages.std(correction=0)
+            start = [start_policy.pack()] if algo.objective == "kl" else []
+        advantages = generalized_advantages(
+            rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, algo.gamma, algo.gae_lambda
+        ).flatten()
+        returns, spread = advantages + values.flatten(), advantages.std(correction=0)
+        log_importance = start_log_prob - model.behaviour_log_prob(rollout)
         weighted = (advantages - advantages.mean()) / (spread + 1e-8) * log_importance.exp().clamp(max=_MOST_IMPORTANCE)
 
         model.train()
+        targets = (actions, start_log_prob, weighted, returns, *start)
         for _ in range(int(algo.epochs)):
             last_epoch = []
-            for part, targets in minibatches(
-                inputs, (actions, start_log_prob, weighted, returns), int(algo.minibatch_size)
-            ):
-                loss, terms = self._loss(part, *targets)
+            for part, part_targets in minibatches(inputs, targets, int(algo.minibatch_size)):
+                loss, terms = self._loss(part, *part_targets)
                 last_epoch.append((*terms, self.optimizer.step(loss, lr)))
         model.eval()
-        model.observe(rollout)
 
         with torch.no_grad():
             log_ratios, *scalars = zip(*last_epoch, strict=True)
             policy_loss, value_loss, entropy, grad_norm = (torch.stack(column).mean() for column in scalars)
             log_ratio = torch.cat(log_ratios)
+            if start:
+                bound = self._adapt_kl_weight(model.head.unpack(*start).kl_to(model.review(rollout)[1]))
+            else:
+                clipped = log_ratio.expm1().abs() > algo.clip_range
+                bound = {"kl": (log_ratio.expm1() - log_ratio).mean(), "clip_fraction": clipped.float().mean()}
+        model.observe(rollout)
         return {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "grad_norm": grad_norm,
-            "kl": (log_ratio.expm1() - log_ratio).mean(),
-            "clip_fraction": (log_ratio.expm1().abs() > algo.clip_range).float().mean(),
+            **bound,
             "lag_log_ratio": log_importance.abs().mean(),
             "value_mean": values.mean(),
             "explained_variance": 1 - spread.square() / returns.var(correction=0).clamp(min=1e-12),
@@ -92,17 +102,34 @@ class PPO(Algorithm):
         }
 
     def _loss(
-        self, inputs: Inputs, actions: Tensor, start_log_prob: Tensor, advantages: Tensor, returns: Tensor
+        self,
+        inputs: Inputs,
+        actions: Tensor,
+        start_log_prob: Tensor,
+        advantages: Tensor,
+        returns: Tensor,
+        start_policy: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        algo = self.config.algo
+        algo = self.settings
         policy, values = self.model.forward(inputs)
         log_prob, entropy = policy.log_prob_and_entropy(actions)
         log_ratio = log_prob - start_log_prob
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - algo.clip_range, 1 + algo.clip_range)
-        policy_loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
+        if start_policy is None:
+            clipped = ratio.clamp(1 - algo.clip_range, 1 + algo.clip_range)
+            policy_loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
+        else:
+            kl = self.model.head.unpack(start_policy).kl_to(policy)
+            cutoff = _KL_CUTOFF_WEIGHT * (kl - 2 * algo.kl_target).relu().square()
+            policy_loss = self.kl_weight * kl + cutoff - (ratio * advantages).mean()
         value_loss = torch.nn.functional.mse_loss(values, returns)
         loss = torch.add(policy_loss, value_loss, alpha=algo.value_weight)
         if algo.entropy_weight:
             loss = torch.sub(loss, entropy, alpha=float(algo.entropy_weight))
         return loss, (log_ratio, policy_loss, value_loss, entropy)
+
+    def _adapt_kl_weight(self, kl: Tensor) -> dict[str, Tensor]:
+        excess = kl / self.settings.kl_target - 1
+        # Bounded, or a long spell of tiny steps would leave it too small to ever matter again.
+        self.kl_weight.mul_(_KL_FACTOR ** (excess.sign() * (excess.abs() > _KL_BAND))).clamp_(1e-4, 1e4)
+        return {"kl": kl, "kl_weight": self.kl_weight}

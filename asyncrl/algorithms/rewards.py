@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -13,18 +15,26 @@ from asyncrl.rollout import Rollout
 class RewardScaler(nn.Module):
     """Divides rewards by the running spread of the discounted return so far in each episode."""
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
         self.moments = RunningMoments(1)
-        self._gamma = gamma
+        self._gamma, self._enabled = gamma, enabled
         #: By env: its incarnation and the return of its unfinished episode. A rebuilt env starts from 0.
         self._carried: dict[int, tuple[int, float]] = {}
 
-    def forward(self, rollout: Rollout[Tensor]) -> Tensor:
+    def forward(self, rollout: Rollout[Tensor]) -> Rollout[Tensor]:
+        """Take a batch into the statistics, and return it with scaled rewards."""
+        if not self._enabled:
+            return rollout
         self.moments.update(self.running_returns(rollout).view(-1, 1))
+        return replace(rollout, rewards=self.scaled(rollout.rewards))
+
+    def scaled(self, rewards: Tensor) -> Tensor:
+        if not self._enabled:
+            return rewards
         # Where every return so far is the same, there is no spread, and their size is the only scale to go by.
         scale = (self.moments.variance + 1e-4 * self.moments.mean.square() + 1e-16).rsqrt()
-        return (rollout.rewards * scale).clamp(-10.0, 10.0)
+        return (rewards * scale).clamp(-10.0, 10.0)
 
     def running_returns(self, rollout: Rollout[Tensor]) -> Tensor:
         """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]"""

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    model_validator,
+)
+
+from asyncrl.config.algorithms import AlgoConfig, PPOConfig, settings_for
+from asyncrl.config.fields import Auto, Code, Count, Number, Positive, Section, Weight, Whole
 
 MOST_ENVS = 65_536
 MOST_WORKERS = 1024
-BUILT_IN_ALGORITHMS = {"ppo": "asyncrl.algorithms.ppo:PPO"}
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("input should be a number")
-    return value
-
-
-def _known_algorithm(name: Any) -> Any:
-    if isinstance(name, str) and ":" not in name and name not in BUILT_IN_ALGORITHMS:
-        raise ValueError(f"should be {', '.join(BUILT_IN_ALGORITHMS)}, or path/to/file.py:Class")
-    return name
 
 
 def _listed(value: Any) -> Any:
     return {"id": value} if isinstance(value, str) or callable(value) else value
 
 
-Auto = Literal["auto"]
-Code = str | Callable[..., Any]
-Number = Annotated[float, BeforeValidator(_no_bool)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
-Weight = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+def _by_name(value: Any) -> Any:
+    return settings_for(value.get("name", "ppo")).model_validate(value) if isinstance(value, dict) else value
 
 
 class WrapperConfig(Section):
@@ -83,34 +68,9 @@ class WorkersConfig(Section):
     )
 
 
-class AlgoConfig(Section):
-    name: Annotated[Code, AfterValidator(_known_algorithm)] = Field(
-        default="ppo", description="`ppo`, or your own as `path/to/file.py:Class` (provisional)."
-    )
-    rollout_steps: Count | Auto = Field(default="auto", description="Steps per env; a batch is `env.count` times this.")
-    epochs: Count | Auto = Field(default="auto", description="Passes over each batch.")
-    minibatch_size: Count | Auto = Field(
-        default="auto", description="Steps per gradient step, roughly; need divide nothing."
-    )
-    lr: Weight | Auto = Field(default="auto", description="Adam's learning rate at the start.")
-    lr_schedule: Literal["linear", "constant"] = Field(
-        default="linear", description="`linear` reaches 0 at `total_steps`."
-    )
-    gamma: Fraction = Field(default=0.99, description="The discount.")
-    gae_lambda: Fraction = Field(default=0.95, description="The trace decay of the advantage estimate.")
-    clip_range: Positive = Field(default=0.2, description="How far the probability ratio may move from 1.")
-    entropy_weight: Weight | Auto = Field(default="auto", description="The weight of the entropy bonus.")
-    value_weight: Weight = Field(default=0.5, description="The weight of the value loss.")
-    max_grad_norm: Positive = Field(default=0.5, description="Gradients are scaled down to this norm.")
-    normalize_rewards: bool = Field(default=True, description="Divide rewards by the spread of the discounted return.")
-    max_policy_lag: Annotated[Whole, Field(le=64)] | Auto = Field(
-        default="auto", description="Updates by which collection may run ahead of learning; 0 is synchronous."
-    )
-
-
 class ModelConfig(Section):
-    hidden: list[Count] = Field(default=[64, 64], description="Layer widths of the actor, and of the critic.")
-    activation: Literal["tanh", "relu"] = Field(default="tanh", description="The activation of those layers.")
+    hidden: list[Count] = Field(default=[64, 64], description="Layer widths of each network after the encoder.")
+    activation: Literal["auto", "tanh", "relu"] = Field(default="auto", description="The activation of those layers.")
     memory: Literal["none", "lstm", "gru"] = Field(
         default="none", description="A recurrent layer before actor and critic."
     )
@@ -156,7 +116,7 @@ class Config(Section):
 
     env: Annotated[EnvConfig, BeforeValidator(_listed)]
     workers: WorkersConfig = WorkersConfig()
-    algo: AlgoConfig = AlgoConfig()
+    algo: Annotated[SerializeAsAny[AlgoConfig], BeforeValidator(_by_name)] = PPOConfig()
     model: ModelConfig = ModelConfig()
     learner: LearnerConfig = LearnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

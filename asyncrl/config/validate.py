@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, settings_for
 from asyncrl.config.schema import Config
 from asyncrl.config.stored import UNSTORED
 from asyncrl.config.templates import KeyPath, expand, map_leaves
@@ -30,15 +31,40 @@ def validate(settings: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(expanded)
     except ValidationError as error:
-        for details in error.errors():
-            path = _path(details, expanded)
-            # A value that fits no member of a union fails once per member; the first says the most.
-            problems.setdefault(path, _explain(details, path, templates))
+        algo = expanded.get("algo")
+        section = settings_for(algo.get("name", "ppo") if isinstance(algo, dict) else "ppo")
+        problems = _problems(error.errors(), expanded, section, templates) | problems
     if problems:
-        lines = [f"{_dotted(path)}: {text}" if path else text for path, text in problems.items()]
-        raise ConfigError("The settings cannot be used:\n  " + "\n  ".join(lines))
+        raise _refusal(problems)
     config._templates = templates
     return config
+
+
+def validate_algo(config: Config, section: type[AlgoConfig]) -> Config:
+    """Check `algo` against the settings class of the user's own algorithm."""
+    given = config.algo.model_dump(exclude_unset=True)
+    try:
+        return config.updated({"algo": section.model_validate(given)})
+    except ValidationError as error:
+        errors: list[ErrorDetails] = [{**details, "loc": ("algo", *details["loc"])} for details in error.errors()]
+        raise _refusal(_problems(errors, {"algo": given}, section, config._templates)) from None
+
+
+def _problems(
+    errors: list[ErrorDetails], settings: dict[str, Any], algo: type[AlgoConfig], templates: dict[KeyPath, str]
+) -> dict[KeyPath, str]:
+    problems: dict[KeyPath, str] = {}
+    keys = known_keys() | known_keys(algo, "algo.")
+    for details in errors:
+        path = _path(details, settings)
+        # A value that fits no member of a union fails once per member; the first says the most.
+        problems.setdefault(path, _explain(details, path, keys, templates))
+    return problems
+
+
+def _refusal(problems: dict[KeyPath, str]) -> ConfigError:
+    lines = [f"{_dotted(path)}: {text}" if path else text for path, text in problems.items()]
+    return ConfigError("The settings cannot be used:\n  " + "\n  ".join(lines))
 
 
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
@@ -62,11 +88,13 @@ def _path(details: ErrorDetails, settings: Any) -> KeyPath:
     return details["loc"]
 
 
-def _explain(details: ErrorDetails, path: KeyPath, templates: dict[KeyPath, str]) -> str:
-    key, keys = _dotted(path), known_keys()
+def _explain(details: ErrorDetails, path: KeyPath, keys: dict[str, Any], templates: dict[KeyPath, str]) -> str:
+    key = _dotted(path)
     if details["type"] == "extra_forbidden":
         if key in keys:
             return "in a file, nest the key under its section, with no dot"
+        if owners := [name for name, (_, section) in BUILT_IN.items() if key in known_keys(section, "algo.")]:
+            return f"is a setting of {' and '.join(owners)} only"
         namesakes = [known for known in keys if known.rpartition(".")[2] == path[-1]]
         return "no such key." + (f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, keys))
     if details["type"] == "missing":

@@ -41,6 +41,12 @@ def random_raw_action(spaces: Spaces, mask: Array | None, random: np.random.Gene
     return np.array([[*picks, *random.uniform(-1, 1, spaces.continuous)]], np.float32)
 
 
+def is_bounded(leaf: Leaf) -> Array:
+    """For each element of a Box, flattened."""
+    bounded: Array = leaf.high.astype(np.float64) / 2 - leaf.low.astype(np.float64) / 2 <= _WIDEST_RANGE / 2
+    return bounded.ravel()
+
+
 def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
     if leaf.kind == "Discrete":
         start = int(leaf.low)
@@ -53,7 +59,7 @@ def _numbers(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
     low: Array = leaf.low.astype(np.float64).ravel()
     high: Array = leaf.high.astype(np.float64).ravel()
     near_low, near_high = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300)
-    bounded = near_high - near_low <= _WIDEST_RANGE
+    bounded = is_bounded(leaf)
     scale = np.where(bounded, (near_high - near_low) / 2, 1.0)
     centre = np.where(bounded, near_low + scale, np.minimum(np.maximum(0.0, near_low + 1), near_high - 1))
     whole = leaf.dtype.kind != "f"

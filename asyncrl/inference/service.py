@@ -86,7 +86,8 @@ class InferenceServer(Service):
     def _answer(self, actor: Actor, requests: list[tuple[socket.socket, range]]) -> None:
         desk = self._desk
         rows = np.array([row for _, wanted in requests for row in wanted])
-        actions, behaviour, state, version = actor.act([leaf[rows] for leaf in desk.obs], desk.state[rows])
+        obs = [leaf[rows] for leaf in desk.obs]
+        actions, behaviour, state, version = actor.act(obs, desk.state[rows], desk.envs[rows].tolist())
         desk.actions[rows], desk.behaviour[rows], desk.next_state[rows] = actions, behaviour, state
         reply = REPLY.pack(version)
         for connection, _ in requests:

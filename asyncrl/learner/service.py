@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from asyncrl import checkpoints
-from asyncrl.algorithms import Algorithm, algorithm_for
+from asyncrl.algorithms import Algorithm, load_algorithm
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.config import Config
 from asyncrl.config.sources import from_text
@@ -24,7 +24,7 @@ from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.process.pulse import Pulse
 from asyncrl.process.serve import Service
-from asyncrl.process.system import Segment, keep_freed_memory
+from asyncrl.process.system import Segment, keep_freed_memory, memory_limit
 from asyncrl.rollout import Rollout, Shapes
 from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.rollout.data import Array, allocate, gather
@@ -43,6 +43,7 @@ class Learner(Service):
         # A scheduler signals every process of a job, and this one has the last checkpoint to write.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        self._memory = memory_limit()
         keep_freed_memory()
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
@@ -55,9 +56,10 @@ class Learner(Service):
         checkpoint = checkpoints.read(path) if path else None
         if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
             raise ConfigError(f"The env's spaces differ from those of the run being resumed: {differences}.")
-        kind = algorithm_for(config)
-        defaults = kind.defaults(config, spaces)
-        config = config.filled(defaults)
+        kind, config = load_algorithm(config)
+        config = config.filled(kind.defaults(config, spaces))
+        settings = {f"algo.{key}": value for key, value in config.algo if key != "name"}
+        settings["model.activation"] = config.model.activation
         torch.manual_seed(int(Seeds(seeds.seed)))
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -67,7 +69,8 @@ class Learner(Service):
         if config.deterministic and self._device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        self._algorithm = kind(config, model.to(self._device).eval(), lambda: self.pulse.proceed(Phase.UPDATE))
+        self._algorithm = kind(config, spaces, model.to(self._device), lambda: self.pulse.proceed(Phase.UPDATE)).eval()
+        self._check_memory()
         self._state = self._algorithm.state_dict()
         self._weights = model.state_dict()
         self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
@@ -76,11 +79,12 @@ class Learner(Service):
             _restore(self._algorithm, config, checkpoint)
         self._before = {name: tensor.clone() for name, tensor in self._state.items()}
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
-        shapes = Shapes(spaces.obs_specs, model.head.action_size, model.head.packed_size, model.state_size, weights)
-        self._learn(_trial_batch(config, spaces, shapes))
+        shapes = Shapes(spaces.obs_specs, model.action_size, model.behaviour_size, model.state_size, weights)
+        self.pulse.enter(Phase.UPDATE)
+        self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
         self._undo()
         torch.manual_seed(int(seeds))
-        return Prepared(defaults, shapes, str(self._device), model.summary, parameters, self._progress)
+        return Prepared(settings, shapes, str(self._device), model.summary, parameters, self._progress)
 
     def attach(self, segment: Segment, plan: ArenaPlan) -> int:
         self._arena = plan.open(segment.map())
@@ -91,7 +95,9 @@ class Learner(Service):
         batch = gather(self._arena.rollouts, columns)
         lags = self._arena.weights.latest - batch.versions
         try:
-            metrics = self._learn(batch)
+            learned = self._algorithm.update(self._on_device(batch), self._progress.steps)
+            metrics = {name: float(value) for name, value in (learned or {}).items()}
+            self._check_memory()
         except BaseException:
             self._undo()
             raise
@@ -102,7 +108,9 @@ class Learner(Service):
             return Updated(self._progress, self._arena.weights.latest, {}, fault)
         for name, tensor in self._state.items():
             self._before[name].copy_(tensor)
-        self._count(batch)
+        self._count(batch, updated=learned is not None)
+        if learned is None:
+            return Updated(self._progress, self._arena.weights.latest, {})
         metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
         return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics)
 
@@ -121,10 +129,15 @@ class Learner(Service):
             return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
         return path, self._progress
 
-    def _learn(self, batch: Rollout[Array]) -> dict[str, float]:
-        self.pulse.enter(Phase.UPDATE)
-        metrics = self._algorithm.update(batch.map(lambda array: to_tensor(array, self._device)), self._progress.steps)
-        return {name: float(value) for name, value in metrics.items()}
+    def _on_device(self, batch: Rollout[Array]) -> Rollout[torch.Tensor]:
+        return batch.map(lambda array: to_tensor(array, self._device))
+
+    def _check_memory(self) -> None:
+        if (needed := self._algorithm.buffer_bytes()) > self._memory:
+            raise ConfigError(
+                f"The replay would grow to {needed / 2**30:,.1f} GB, and there is {self._memory / 2**30:,.1f} GB of "
+                "memory. Lower algo.replay_size."
+            )
 
     def _undo(self) -> None:
         self._algorithm.eval()
@@ -141,20 +154,20 @@ class Learner(Service):
     def _arrays(self) -> dict[str, Array]:
         return {name: tensor.cpu().numpy() for name, tensor in self._weights.items()}
 
-    def _count(self, batch: Rollout[Array]) -> None:
+    def _count(self, batch: Rollout[Array], *, updated: bool) -> None:
         ended = batch.terminated | batch.truncated
         self._finished[batch.envs[ended.any(0)]] = True
         before = self._progress
         self._progress = replace(
             before,
             steps=before.steps + ended.size,
-            updates=before.updates + 1,
+            updates=before.updates + updated,
             every_env_finished=before.every_env_finished or bool(self._finished.all()),
         )
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
 
 
-def _restore(algorithm: Algorithm, config: Config, checkpoint: Checkpoint) -> None:
+def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:
     saved = read_tensors(checkpoint)
     ours: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in algorithm.state_dict().items()}
     theirs: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in saved.items()}

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
+from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead, Distribution
-from asyncrl.models.encoders import build_encoder
 from asyncrl.models.layers import MLP
 from asyncrl.models.memory import Memory
 from asyncrl.rollout import Rollout
@@ -31,17 +31,17 @@ class Inputs:
     state: Tensor | None = None
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Model):
     """The state that an env carries is the memory's, then (with `feed_previous`) its last action and reward.
 
     Whoever steps the env writes that reward into the last column, and zeroes the row when an episode ends.
     """
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
-        super().__init__()
-        self.encoder = encoder = build_encoder(spaces, config)
+        super().__init__(spaces, config)
+        encoder = self.encoder
         self.head = head = ActionHead(spaces, config.initial_log_std)
-        self._masked = spaces.mask is not None
+        self.behaviour_size = head.packed_size
         self._previous_size = head.input_size + 1 if config.feed_previous else 0
         self.memory: Memory | None = None
         self.state_size, features = 0, encoder.size
@@ -55,15 +55,19 @@ class ActorCritic(nn.Module):
         self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
         self._acting = (encoder, self.memory, self.actor, head)  # spares four module look-ups a step
 
-    def act(self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of N envs. Returns the raw actions, their packed distribution and the next state."""
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        return self.head.noise(rows, generator)
+
+    def act(
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         encoder, memory, actor, head = self._acting
         features = encoder.forward(encoder.prepare(obs))
         if memory is not None:
             core, previous = state[:, : memory.state_size], state[:, memory.state_size :]
             output, core = memory.forward(self._with_previous(features, previous)[None], core)
             features = torch.cat([output[0], features], 1)
-        distribution = head.forward(actor.forward(features), obs[-1] if self._masked else None)
+        distribution = head.forward(actor.forward(features), obs[-1] if self.masked else None)
         actions = distribution.sample(noise)
         if memory is not None:
             last_action = [head.encode(actions)] if self._previous_size else []
@@ -78,7 +82,6 @@ class ActorCritic(nn.Module):
         features = self._remember(features.unflatten(0, inputs.starts.shape), inputs).flatten(0, 1)
         return self._heads(features, None if inputs.mask is None else inputs.mask.flatten(0, 1))
 
-    @torch.no_grad()
     def review(self, rollout: Rollout[Tensor]) -> tuple[Inputs, Distribution, Tensor, Tensor]:
         """Run the current networks over a rollout.
 
@@ -89,9 +92,10 @@ class ActorCritic(nn.Module):
         prepared = self.encoder.prepare([x.flatten(0, 1) for x in rollout.obs])
         features = self._encode(prepared)
         rows, places = rollout.truncated.nonzero(as_tuple=True)
-        final = self._encode(self.encoder.prepare(rollout.final_obs)) if len(rows) else None
-        count = steps * columns
-        mask = rollout.obs[-1][:steps].flatten(0, 1) if self._masked else None
+        count, final = steps * columns, None
+        if len(rows):  # with a spare row, as batch normalisation refuses a single one
+            final = self._encode(self.encoder.prepare([torch.cat([x, x[:1]]) for x in rollout.final_obs]))[:-1]
+        mask = rollout.obs[-1][:steps].flatten(0, 1) if self.masked else None
         inputs = Inputs([x[:count] for x in prepared], mask)
         if self.memory is not None:
             features = features.unflatten(0, (steps + 1, columns))
@@ -101,17 +105,17 @@ class ActorCritic(nn.Module):
             features = self._remember(features, whole).flatten(0, 1)
             assert whole.previous is not None and whole.starts is not None
             timed = [x.unflatten(0, (steps, columns)) for x in inputs.prepared]
-            timed_mask = rollout.obs[-1][:steps] if self._masked else None
+            timed_mask = rollout.obs[-1][:steps] if self.masked else None
             inputs = Inputs(timed, timed_mask, whole.previous[:steps], whole.starts[:steps], whole.state)
         values = self.critic.forward(features).view(steps + 1, columns)
-        next_values = values[1:].clone()
+        next_values = values[1:].detach().clone()
         if final is not None:
-            next_values[rows, places] = self.critic.forward(final)[:, 0]
+            next_values[rows, places] = self.critic.forward(final)[:, 0].detach()
         return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
 
-    def observe(self, rollout: Rollout[Tensor]) -> None:
-        """Move the observation statistics. That changes the policy, so it belongs between updates."""
-        self.encoder.observe([x[:-1].flatten(0, 1) for x in rollout.obs])
+    def behaviour_log_prob(self, rollout: Rollout[Tensor]) -> Tensor:
+        """[T * B]: the log probability that each action had when it was drawn."""
+        return self.head.unpack(rollout.behaviour.flatten(0, 1)).log_prob_and_entropy(rollout.actions.flatten(0, 1))[0]
 
     def _heads(self, features: Tensor, mask: Tensor | None) -> tuple[Distribution, Tensor]:
         return self.head.forward(self.actor.forward(features), mask), self.critic.forward(features).squeeze(1)

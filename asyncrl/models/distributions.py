@@ -42,6 +42,17 @@ class Distribution:
             entropies.append(self.mean.shape[1] / 2 - at_mean.mean())
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
 
+    def kl_to(self, other: Distribution) -> Tensor:
+        """The mean over rows of KL(self || other)."""
+        parts = []
+        for ours, theirs in zip(self.logits, other.logits, strict=True):
+            log_p, log_q = ours.log_softmax(2), theirs.log_softmax(2)
+            parts.append((log_p.exp() * (log_p - log_q)).sum((1, 2)))
+        if self.mean is not None and self.log_std is not None and other.mean is not None and other.log_std is not None:
+            spread = (2 * self.log_std).exp() + (self.mean - other.mean).square()
+            parts.append((other.log_std - self.log_std + 0.5 * spread * (-2 * other.log_std).exp() - 0.5).sum(1))
+        return sum(parts[1:], parts[0]).mean()
+
     def sample(self, noise: Tensor | None) -> Tensor:
         """Raw actions [N, A], given a row of `ActionHead.noise` for each. With no noise, the most likely."""
         parts, start = [], 0
@@ -79,7 +90,6 @@ class ActionHead(nn.Module):
                 self._runs.append([1, n])
         self.log_std = nn.Parameter(torch.full((self._continuous,), initial_log_std)) if self._continuous else None
         self.input_size = self._logits + self._continuous
-        self.action_size = len(spaces.choices) + self._continuous
         self.packed_size = self._logits + 2 * self._continuous
 
     def forward(self, output: Tensor, mask: Tensor | None) -> Distribution:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from asyncrl.algorithms import algorithm_for
+from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.tensors import CPU, to_tensor
@@ -21,7 +21,8 @@ class Actor:
     def __init__(
         self, config: Config, spaces: Spaces, board: WeightBoard, seed: int, device: torch.device = CPU
     ) -> None:
-        self._model = algorithm_for(config).build_model(config, spaces).to(device).eval().requires_grad_(False)
+        kind, config = load_algorithm(config)
+        self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
         self._tensors = self._model.state_dict()
         self._board, self._device = board, device
         self._generator = torch.Generator().manual_seed(seed)
@@ -35,14 +36,14 @@ class Actor:
         if self._pinned and version != self._version:
             self._version = self._board.read(self._load, version)
 
-    def act(self, obs: list[Array], state: Array) -> tuple[Array, Array, Array, int]:
+    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]:
         """Sample for N envs. Returns raw actions, their distribution, the next state and the policy version."""
         if not self._pinned and self._version != self._board.latest:
             self._version = self._board.read(self._load)
         device, start, end = self._device, self._used, self._used + len(state)
         if end > len(self._noise):
             # Drawn in bulk: a call to the generator costs more than a small network's whole forward pass.
-            self._noise = self._model.head.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
+            self._noise = self._model.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
             start, end = 0, len(state)
         self._used = end
         with self._no_autograd:
@@ -50,6 +51,7 @@ class Actor:
                 [to_tensor(rows, device) for rows in obs],
                 to_tensor(state, device) if state.size else _NO_STATE,
                 to_tensor(self._noise[start:end], device),
+                envs,
             )
         if device is not CPU:
             actions, behaviour, memory = actions.cpu(), behaviour.cpu(), memory.cpu()

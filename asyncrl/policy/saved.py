@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from asyncrl.algorithms import algorithm_for
+from asyncrl.algorithms import load_algorithm
 from asyncrl.checkpoints import Checkpoint
-from asyncrl.config.schema import BUILT_IN_ALGORITHMS
+from asyncrl.config.algorithms import BUILT_IN
 from asyncrl.config.sources import from_text
 from asyncrl.config.validate import validate
 from asyncrl.envs.actions import ActionDecoder
@@ -39,17 +39,19 @@ class Policy:
     ) -> None:
         saved = from_text(checkpoint.meta["config"])
         algo, model = saved["algo"], {**saved["model"], "encoder": encoder or saved["model"]["encoder"]}
-        named = [] if algo["name"] in BUILT_IN_ALGORITHMS else [algo["name"]]
+        named = [] if algo["name"] in BUILT_IN else [algo["name"]]
         named += [model["encoder"]] if encoder is None and model["encoder"] is not None else []
         if named and not trust_code:
             raise CheckpointError(
                 f"{checkpoint.path} uses {' and '.join(map(str, named))}, and loading it would run that code. "
                 "If you trust it, pass trust_code=True."
             )
-        config = validate({"env": {"id": "unused"}, "algo": algo, "model": model})
+        env = {"id": "unused", "count": saved["env"]["count"]}
+        kind, config = load_algorithm(validate({"env": env, "algo": algo, "model": model}))
+        self._as_env = [int(config.env.count) // 2]  # where envs explore differently, sample as the middle one does
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
-            self._model = algorithm_for(config).build_model(config, self.spaces).eval().requires_grad_(False)
+            self._model = kind.build_model(config, self.spaces).eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
         self._model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
@@ -89,6 +91,6 @@ class Policy:
         """`act`, for an observation that has been checked and laid out as rollouts store it."""
         if self._model.state_size:
             self._state[0, -1] = float(reward)
-        noise = self._model.head.noise(1, self._generator) if sample else None
-        actions, _, self._state = self._model.act([to_tensor(leaf) for leaf in rows], self._state, noise)
+        noise = self._model.noise(1, self._generator) if sample else None
+        actions, _, self._state = self._model.act([to_tensor(leaf) for leaf in rows], self._state, noise, self._as_env)
         return self._decode(actions.numpy())[0]

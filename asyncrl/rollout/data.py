@@ -39,7 +39,7 @@ class Rollout(Generic[A]):
     actions: A
     """[T, B, A]: the raw sample, before it was fitted into the action space."""
     behaviour: A
-    """[T, B, P]: the distribution that the action was drawn from."""
+    """[T, B, P]: the distribution that the action was drawn from. P is 0 for a model that has no use for it."""
     versions: A
     """[T, B]: the version of the weights behind that distribution."""
     rewards: A
@@ -91,13 +91,13 @@ def allocate(shapes: Shapes, steps: int, columns: int, new: Allocate = np.zeros)
 def window(store: Rollout[Array], first: int, width: int) -> Rollout[Array]:
     """A writable view of adjacent columns."""
     columns = slice(first, first + width)
-    return _by_column(store, lambda array: array[:, columns], lambda array: array[columns])
+    return by_column(store, lambda array: array[:, columns], lambda array: array[columns])
 
 
 def gather(store: Rollout[Array], columns: Sequence[int]) -> Rollout[Array]:
     """A batch: a private copy of the columns, with `final_obs` packed."""
     index = np.asarray(columns)
-    batch = _by_column(store, lambda array: array.take(index, 1), lambda array: array[index], skip="final_obs")
+    batch = by_column(store, lambda array: array.take(index, 1), lambda array: array[index], skip="final_obs")
     rows, places = batch.truncated.nonzero()
     batch.final_obs = [leaf[rows, index[places]] for leaf in store.final_obs]
     return batch
@@ -106,7 +106,7 @@ def gather(store: Rollout[Array], columns: Sequence[int]) -> Rollout[Array]:
 def copy_column(source: Rollout[Array], column: int, target: Rollout[Array], place: int) -> None:
     for name, value in vars(source).items():
         into = getattr(target, name)
-        if name in _PER_COLUMN:
+        if name in PER_COLUMN:
             into[place] = value[column]
         elif not isinstance(value, list):
             into[:, place] = value[:, column]
@@ -116,15 +116,13 @@ def copy_column(source: Rollout[Array], column: int, target: Rollout[Array], pla
                 into_leaf[rows, place] = leaf[rows, column]
 
 
-_PER_COLUMN = ("state", "envs", "incarnations")
+PER_COLUMN = ("state", "envs", "incarnations")
 
 
-def _by_column(
-    store: Rollout[Array], timed: Callable[[Array], Array], untimed: Callable[[Array], Array], skip: str = ""
-) -> Rollout[Array]:
+def by_column(store: Rollout[A], timed: Callable[[A], A], untimed: Callable[[A], A], skip: str = "") -> Rollout[A]:
     parts: dict[str, Any] = dict(vars(store))
     for name, value in parts.items():
         if name != skip:
-            pick = untimed if name in _PER_COLUMN else timed
+            pick = untimed if name in PER_COLUMN else timed
             parts[name] = [pick(leaf) for leaf in value] if isinstance(value, list) else pick(value)
     return Rollout(**parts)

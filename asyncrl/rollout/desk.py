@@ -20,6 +20,7 @@ class Desk:
         self.token = new((TOKEN_BYTES,), "uint8")
         self.obs = [new((rows, *shape), dtype) for shape, dtype in shapes.obs]
         self.state = new((rows, shapes.state), "float32")
+        self.envs = new((rows,), "int64")
         self.actions = new((rows, shapes.action), "float32")
         self.behaviour = new((rows, shapes.behaviour), "float32")
         self.next_state = new((rows, shapes.state), "float32")

@@ -92,9 +92,9 @@ class Collected:
 
 @dataclass(frozen=True)
 class Prepared:
-    """The learner's answer to the spaces: `defaults` are the values that it gave to `auto` settings."""
+    """The learner's answer to the spaces: `settings` are the algorithm's, with every `auto` resolved."""
 
-    defaults: dict[str, Any]
+    settings: dict[str, Any]
     shapes: Shapes
     device: str
     model: str
@@ -104,6 +104,8 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Updated:
+    """There are no `metrics` if the algorithm only stored the batch."""
+
     progress: Progress
     version: int
     metrics: dict[str, float]

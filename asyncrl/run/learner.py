@@ -127,7 +127,7 @@ class LearnerSeat(Seat):
             return
         self._non_finite.clear()
         self.budget.worked()
-        self.progress, self.metrics = updated.progress, updated.metrics
+        self.progress, self.metrics = updated.progress, updated.metrics or self.metrics
         self._on_update(updated)
 
     async def _go_back(self, progress: Progress, checkpoint: Checkpoint | None) -> None:

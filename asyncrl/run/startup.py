@@ -56,7 +56,7 @@ class Startup:
             "learner.device": prepared.device,
         }
         self.chosen = {key: value for key, value in machine.items() if context.config.get(key) == "auto"}
-        context.config = config = context.config.filled(machine | prepared.defaults)
+        context.config = config = context.config.filled(machine).updated(prepared.settings)
 
         lag, envs = int(config.algo.max_policy_lag), int(config.env.count)
         in_step = config.deterministic or lag == 0

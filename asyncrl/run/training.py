@@ -151,6 +151,8 @@ class Training:
     def _log_update(self, updated: Updated) -> None:
         progress, now = updated.progress, time.monotonic()
         self.clock.mark(now, progress.steps)
+        if not updated.metrics:
+            return
         self.context.events.emit(
             "update",
             steps=progress.steps,

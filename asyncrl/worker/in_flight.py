@@ -262,7 +262,8 @@ class InFlight:
             return
         stage, at = self._stage, (np.array([lane.t for lane, _ in asking]), columns)
         self._pulse.enter(Phase.POLICY)
-        raw, stage.behaviour[at], self._state[columns], stage.versions[at] = self._actor.act(obs, self._state[columns])
+        state, indices = self._state[columns], [lane.index for lane, _ in asking]
+        raw, stage.behaviour[at], self._state[columns], stage.versions[at] = self._actor.act(obs, state, indices)
         self._pulse.enter(Phase.STEP)
         stage.actions[at] = raw
         for leaf, rows in zip(stage.obs, obs, strict=True):

@@ -24,13 +24,14 @@ class Lockstep:
 
     def fill(self, slot: Rollout[Array]) -> Collected:
         pulse, cells, envs, state = self._pulse, self._pulse.cells, self._envs, self._state
-        begin(slot, slice(None), state, [env.index for env in envs], [env.incarnation for env in envs])
+        indices = [env.index for env in envs]
+        begin(slot, slice(None), state, indices, [env.incarnation for env in envs])
         rows = [leaf[0] for leaf in slot.obs]
         for row, carried in zip(rows, self._obs, strict=True):
             row[:] = carried
         for t in range(len(slot.rewards)):
             pulse.proceed(Phase.POLICY)
-            raw, slot.behaviour[t], state, slot.versions[t] = self._actor.act(rows, state)
+            raw, slot.behaviour[t], state, slot.versions[t] = self._actor.act(rows, state, indices)
             slot.actions[t] = raw
             actions, rows, rewards, ended = self._decode(raw), [leaf[t + 1] for leaf in slot.obs], [], []
             pulse.enter(Phase.STEP)

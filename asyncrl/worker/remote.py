@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from asyncrl.errors import Phase
@@ -17,7 +18,7 @@ _BEAT_S = 0.1
 class Acting(Protocol):
     def pin(self, version: int | None) -> None: ...
 
-    def act(self, obs: list[Array], state: Array) -> tuple[Array, Array, Array, int]: ...
+    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]: ...
 
 
 class RemoteActor:
@@ -30,11 +31,11 @@ class RemoteActor:
     def pin(self, version: int | None) -> None:
         """The server always uses the latest weights."""
 
-    def act(self, obs: list[Array], state: Array) -> tuple[Array, Array, Array, int]:
+    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]:
         desk, rows = self._desk, slice(self._first, self._first + len(state))
         for leaf, values in zip(desk.obs, obs, strict=True):
             leaf[rows] = values
-        desk.state[rows] = state
+        desk.state[rows], desk.envs[rows] = state, envs
         while True:
             self._pulse.proceed(Phase.WAIT)
             try:

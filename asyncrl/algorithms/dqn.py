@@ -1,0 +1,77 @@
+"""Ape-X DQN (Horgan et al., 2018): double, dueling, n-step Q-learning from a prioritised replay."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from asyncrl.algorithms.off_policy import OffPolicy, Target
+from asyncrl.config import Config
+from asyncrl.config.algorithms import DQNConfig
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ConfigError
+from asyncrl.models.dueling import DuelingQ
+from asyncrl.models.tensors import to_tensor
+from asyncrl.replay.buffer import Transitions
+from asyncrl.rollout.data import Array
+
+_LEAST_ERROR = 1e-4
+
+
+class DQN(OffPolicy[DQNConfig, DuelingQ]):
+    Settings = DQNConfig
+
+    def setup(self) -> None:
+        super().setup()
+        self.target = Target(self.model)
+        self.optimizer = self.optimizer_for(self.model.parameters())
+
+    @classmethod
+    def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
+        if spaces.continuous:
+            fitting = "ppo" if spaces.choices else "sac or ppo"
+            raise ConfigError(f"dqn needs discrete actions, and this env has a Box. Use algo.name={fitting}.")
+        return super().defaults(config, spaces) | {"algo.minibatch_size": 128, "algo.replay_ratio": 1 / 16}
+
+    @classmethod
+    def build_model(cls, config: Config, spaces: Spaces) -> DuelingQ:
+        algo, envs = cast(DQNConfig, config.algo), int(config.env.count)
+        # A lone env can be neither end of the ladder: it must both explore and exploit.
+        rungs = np.linspace(0, 1, envs) if envs > 1 else np.array([0.2])
+        return DuelingQ(spaces, config.model, (algo.epsilon ** (1 + algo.epsilon_spread * rungs)).tolist())
+
+    def first_priorities(self, places: Array) -> Array:
+        """New steps enter with their own TD error, and not with the greatest priority."""
+        chunks = np.array_split(places, -(-len(places) // 512))
+        with torch.no_grad():
+            return self._priorities(torch.cat([torch.sub(*self._q_and_target(self.read(part))) for part in chunks]))
+
+    def learn(self, batch: Transitions[Tensor], places: Array, priorities: Array, lr: float) -> dict[str, Tensor]:
+        # (N * P(i))^-beta over its greatest value in the minibatch, in which N and the total priority cancel.
+        weights = to_tensor((priorities.min() / priorities) ** self.settings.importance_exponent, self.device)
+        q, target = self._q_and_target(batch)
+        loss = (weights * F.huber_loss(q, target, reduction="none")).mean()
+        grad_norm = self.optimizer.step(loss, lr)
+        errors = q.detach() - target
+        self._replay.prioritize(places, self._priorities(errors))
+        if int(self.optimizer.steps) % self.settings.target_every == 0:
+            self.target.follow(1.0)
+        return {"q_loss": loss, "td_error": errors.abs().mean(), "value_mean": q.mean(), "grad_norm": grad_norm}
+
+    def _q_and_target(self, batch: Transitions[Tensor]) -> tuple[Tensor, Tensor]:
+        """Double Q-learning: the online network picks the next action, and the target network values it."""
+        model = self.model
+        with torch.no_grad():
+            following = model.encoder.prepare(batch.next_obs)
+            best = model.best(model.forward(following), batch.next_obs)
+            target = batch.returns + batch.discounts * model.value_of(self.target.network.forward(following), best)
+        return model.value_of(model.forward(model.encoder.prepare(batch.obs)), batch.actions), target
+
+    def _priorities(self, errors: Tensor) -> Array:
+        # An update that goes non-finite is undone, but the replay is not, so nothing of the kind may enter it.
+        sizes = errors.abs().nan_to_num(1.0, 1.0).cpu().numpy().astype(np.float64)
+        return cast(Array, (sizes + _LEAST_ERROR) ** self.settings.priority_exponent)

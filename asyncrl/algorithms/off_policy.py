@@ -1,0 +1,131 @@
+"""What DQN and SAC share: a replay, a fixed ratio of learning to collecting, and target networks."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import abstractmethod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.algorithms.base import Algorithm, M, Metrics, steps_for_batch
+from asyncrl.algorithms.minibatches import averaged
+from asyncrl.config import Config
+from asyncrl.config.algorithms import ReplayConfig
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ConfigError
+from asyncrl.models.tensors import to_tensor
+from asyncrl.replay.buffer import Replay, Transitions
+from asyncrl.replay.stores import stack_axes
+from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import Array
+
+S = TypeVar("S", bound=ReplayConfig)
+N = TypeVar("N", bound=nn.Module)
+#: Minibatches drawn from the replay in one go. Their priorities are at most this many steps old.
+_DRAWN_TOGETHER = 4
+_LEAST_BATCHES = 8
+
+
+class OffPolicy(Algorithm[S, M]):
+    """Each batch is stored, then earns `replay_ratio` gradient steps per env step, however long they take.
+
+    The replay is not checkpointed. After a resume or a restart it refills to `learning_starts` first.
+    """
+
+    def setup(self) -> None:
+        self._replay = self._new_replay()
+        self._owed = 0.0
+
+    @classmethod
+    def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
+        if config.model.memory != "none":
+            raise ConfigError("A replay of single steps cannot train model.memory. Use algo.name=ppo, impala or a2c.")
+        if config.algo.epochs not in ("auto", 1):
+            raise ConfigError("An algorithm with a replay has no algo.epochs. Set algo.replay_ratio.")
+        return super().defaults(config, spaces) | {
+            "algo.rollout_steps": steps_for_batch(128, config, least=4),
+            "algo.learning_starts": min(2000, config.total_steps // 20),
+            "algo.max_grad_norm": 10.0,
+            "model.activation": "relu",
+        }
+
+    def first_priorities(self, places: Array) -> Array | float:
+        return 1.0
+
+    @abstractmethod
+    def learn(self, batch: Transitions[Tensor], places: Array, priorities: Array, lr: float) -> dict[str, Tensor]:
+        """One gradient step on a minibatch."""
+
+    def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
+        self.scale_rewards(rollout)
+        places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
+        self._replay.prioritize(places, self.first_priorities(places))
+        if self._replay.steps >= int(self.settings.learning_starts):
+            self._owed += len(places) * float(self.settings.replay_ratio)
+        due, self._owed = divmod(self._owed, 1)
+        metrics = self._learn(int(due), self.learning_rate(steps)) if due else None
+        self.model.observe(rollout)
+        return metrics
+
+    def trial(self, rollout: Rollout[Tensor]) -> None:
+        self._replay = self._new_replay(4 * rollout.rewards.numel() + 4)
+        places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
+        self._replay.prioritize(places, self.first_priorities(places))
+        self._learn(1, 0.0)
+        self._replay = self._new_replay()
+
+    def buffer_bytes(self) -> int:
+        """Supposing that whatever could be a stack of frames is one, until the first batch has shown otherwise."""
+        each = sum(
+            math.prod(shape) * np.dtype(dtype).itemsize // max((shape[axis] for axis in stack_axes(shape)), default=1)
+            for shape, dtype in self.spaces.obs_specs
+        )
+        return max(self._replay.nbytes, each * self._capacity())
+
+    def read(self, places: Array) -> Transitions[Tensor]:
+        """Transitions on the device, with scaled returns and raw observations."""
+        raw, device = self._replay.read(places), self.device
+        obs, next_obs = ([to_tensor(leaf, device) for leaf in leaves] for leaves in (raw.obs, raw.next_obs))
+        returns = self.scale_rewards.scaled(to_tensor(raw.returns, device))
+        return Transitions(obs, to_tensor(raw.actions, device), returns, to_tensor(raw.discounts, device), next_obs)
+
+    def _learn(self, count: int, lr: float) -> Metrics:
+        size, results = int(self.settings.minibatch_size), []
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        self.train()
+        for done in range(0, count, _DRAWN_TOGETHER):
+            places, priorities = self._replay.sample(min(_DRAWN_TOGETHER, count - done) * size, random)
+            drawn = self.read(places)
+            for part in (slice(start, start + size) for start in range(0, len(places), size)):
+                obs, next_obs = ([leaf[part] for leaf in leaves] for leaves in (drawn.obs, drawn.next_obs))
+                batch = Transitions(obs, drawn.actions[part], drawn.returns[part], drawn.discounts[part], next_obs)
+                results.append(self.learn(batch, places[part], priorities[part], lr))
+        self.eval()
+        stored = min(self._replay.steps, self._capacity())
+        return {**averaged(results), "gradient_steps": self.optimizer.steps, "replay_steps": stored, "lr": lr}
+
+    def _capacity(self) -> int:
+        """Never so small that a batch would overwrite its own entries."""
+        batch = int(self.config.env.count) * int(self.settings.rollout_steps)
+        return max(self.settings.replay_size, _LEAST_BATCHES * batch)
+
+    def _new_replay(self, capacity: int | None = None) -> Replay:
+        return Replay(capacity or self._capacity(), self.settings.gamma, self.settings.n_steps)
+
+
+class Target(nn.Module, Generic[N]):
+    """A lagging copy of a network's parameters."""
+
+    def __init__(self, source: N) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(source).requires_grad_(False)
+        self._pairs = list(zip(self.network.parameters(), source.parameters(), strict=True))
+
+    @torch.no_grad()
+    def follow(self, rate: float) -> None:
+        for ours, theirs in self._pairs:
+            ours.lerp_(theirs, rate)

@@ -1,0 +1,56 @@
+"""A dueling Q network that explores with a different epsilon in each env."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from asyncrl.config.schema import ModelConfig
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.base import Model
+from asyncrl.models.distributions import ActionHead
+from asyncrl.models.layers import MLP
+
+
+class DuelingQ(Model):
+    """Q(s, a) = V(s) + A(s, a) - mean A(s, .), after Wang et al. (2016).
+
+    An action made of several choices has an advantage for each, and they add up, so the best is still an argmax.
+    """
+
+    def __init__(self, spaces: Spaces, config: ModelConfig, epsilons: Sequence[float]) -> None:
+        super().__init__(spaces, config)
+        self.head = ActionHead(spaces, 0.0)
+        self.network = MLP([self.encoder.size, *config.hidden, 1 + self.head.input_size], config.activation, 0.1)
+        self._epsilons = torch.tensor(epsilons)
+        self.summary = f"{self.encoder.summary}; dueling Q network {config.hidden}"
+
+    def forward(self, prepared: Sequence[Tensor]) -> Tensor:
+        """[N, 1 + choices]: V, then the advantages."""
+        return self.network.forward(self.encoder.forward(prepared))
+
+    def value_of(self, output: Tensor, actions: Tensor) -> Tensor:
+        """Q [N] of raw actions [N, A]."""
+        q, start = output[:, 0], 0
+        for advantages in self.head.forward(output[:, 1:], None).logits:
+            end = start + advantages.shape[1]
+            q = q + (advantages.gather(2, actions[:, start:end, None].long())[..., 0] - advantages.mean(2)).sum(1)
+            start = end
+        return q
+
+    def best(self, output: Tensor, obs: Sequence[Tensor]) -> Tensor:
+        return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        return torch.rand(rows, 1 + self.head.input_size, generator=generator)
+
+    def act(
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        output = self.forward(self.encoder.prepare(obs))
+        if noise is not None:  # the best of random scores is a uniform choice among the allowed actions
+            explores = noise[:, :1] < self._epsilons[torch.as_tensor(envs), None].to(noise.device)
+            output = torch.where(explores, noise, output)
+        return self.best(output, obs), output[:, :0], state

@@ -1,0 +1,64 @@
+"""The networks of soft actor-critic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from asyncrl.config.schema import ModelConfig
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.base import Model
+from asyncrl.models.encoders import build_encoder
+from asyncrl.models.layers import MLP
+
+_LOG_STD_RANGE = (-10.0, 2.0)
+
+
+class SquashedGaussian(Model):
+    """a = tanh(mean(s) + std(s) * noise), which lies in the raw actions' range of -1 to 1."""
+
+    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
+        super().__init__(spaces, config)
+        self.network = MLP([self.encoder.size, *config.hidden, 2 * self.action_size], config.activation, 0.01)
+        self.summary = f"{self.encoder.summary}; actor and twin critics {config.hidden}"
+
+    def forward(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Differentiable samples [N, A] and their log densities [N]."""
+        mean, log_std = self._gaussian(prepared)
+        noise = torch.randn_like(mean)
+        u = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays finite where tanh saturates.
+        log_density = 2 * (u + F.softplus(-2 * u)) - log_std - 0.5 * noise.square()
+        return u.tanh(), log_density.sum(1) - self.action_size * (2 * math.log(2) + 0.5 * math.log(2 * math.pi))
+
+    def noise(self, rows: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(rows, self.action_size, generator=generator)
+
+    def act(
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        mean, log_std = self._gaussian(self.encoder.prepare(obs))
+        return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh(), mean[:, :0], state
+
+    def _gaussian(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.network.forward(self.encoder.forward(prepared)).chunk(2, 1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
+
+
+class TwinCritics(nn.Module):
+    """Two Q networks on one encoder of their own. They read inputs that the actor's encoder has prepared."""
+
+    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
+        super().__init__()
+        self.encoder = build_encoder(spaces, config)
+        sizes = [self.encoder.size + spaces.continuous, *config.hidden, 1]
+        self.first, self.second = MLP(sizes, config.activation, 0.1), MLP(sizes, config.activation, 0.1)
+
+    def forward(self, prepared: Sequence[Tensor], actions: Tensor) -> Tensor:
+        """[N, 2]"""
+        x = torch.cat([self.encoder.forward(prepared), actions], 1)
+        return torch.cat([self.first.forward(x), self.second.forward(x)], 1)
