@@ -1,8 +1,10 @@
 """Write docs/config.md from the config models: python docs/make_config_page.py"""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
+from asyncrl.config.algorithms import BUILT_IN
 from asyncrl.config.validate import known_keys
 
 PAGE = Path(__file__).with_name("config.md")
@@ -14,24 +16,30 @@ Set these in a YAML file, as `key=value` on the command line, or as keywords fro
 `${env:NAME}` in a value is read from the environment. It is stored and shown unexpanded, so passwords stay out of
 files. Where a report or a log quotes such a value from `env.kwargs`, of six characters or more, it is masked too.
 
-There can be at most 65,536 envs and 1,024 workers. The algorithm's `auto` values are [PPO's defaults](ppo.md#defaults).
+There can be at most 65,536 envs and 1,024 workers. Each algorithm has its own [`auto` values](algorithms.md#defaults).
 
 | key | default | meaning |
 |---|---|---|
 """
+PER_ALGORITHM = "\n## Keys of some algorithms only\n\n| key | default | meaning | for |\n|---|---|---|---|\n"
 
 
 def page() -> str:
-    rows = [
-        f"| `{key}` | {'' if field.is_required() else f'`{_spelled(field.default)}`'} | {field.description} |\n"
-        for key, field in known_keys().items()
-        if field.description
-    ]
-    return INTRODUCTION + "".join(rows)
+    common, owners = known_keys(), defaultdict(list)
+    for name, (_, section) in BUILT_IN.items():
+        for key, field in known_keys(section, "algo.").items():
+            if key not in common:
+                owners[_cells(key, field)].append(name)
+    rows = "".join(f"{_cells(key, field)}\n" for key, field in common.items() if field.description)
+    own_rows = "".join(f"{cells} {', '.join(names)} |\n" for cells, names in owners.items())
+    return INTRODUCTION + rows + PER_ALGORITHM + own_rows
 
 
-def _spelled(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _cells(key, field) -> str:
+    if field.is_required():
+        return f"| `{key}` | | {field.description} |"
+    default = field.default if isinstance(field.default, str) else json.dumps(field.default)
+    return f"| `{key}` | `{default}` | {field.description} |"
 
 
 if __name__ == "__main__":

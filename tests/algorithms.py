@@ -19,8 +19,7 @@ class Audited(PPO):
         self.audit = Audit()
 
     def update(self, rollout, steps):
-        if rollout.incarnations[0] >= 0:  # not the trial batch
-            self.audit(rollout.map(torch.Tensor.numpy))
+        self.audit(rollout.map(torch.Tensor.numpy))
         counts = {"audited": self.audit.steps, "unseen": self.audit.unseen}
         return {**super().update(rollout, steps), **counts, "hit_rate": (rollout.rewards >= 1).float().mean()}
 
@@ -28,8 +27,10 @@ class Audited(PPO):
 class Disturbed(Audited):
     """Misbehaves in the way that a file named learner-HOW in the working directory says. `-always` keeps the file."""
 
+    _poisoned = False
+
     def update(self, rollout, steps):
-        self._poisoned = self._told("nan") and rollout.incarnations[0] >= 0
+        self._poisoned = self._told("nan")
         if self._told("hang"):
             ctypes.PyDLL(None).sleep(1000)  # native code that holds the GIL
         if self._told("segfault"):

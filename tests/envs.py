@@ -22,7 +22,9 @@ class TruncationProbe(gymnasium.Env):
 
     START, GOAL = 0, 1
     observation_space = spaces.Discrete(2)
-    action_space = spaces.Discrete(2)
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing import shared_memory
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,7 @@ def start_simulators():
     hidden = subprocess.check_output(["/bin/sh", "-c", "sleep 1000 >&- 2>&- & echo $!"], env={}, start_new_session=True)
     kept.append(multiprocessing.get_context("fork").Process(target=time.sleep, args=(1000,)))
     kept[-1].start()
+    (HOME / "shared-memory").write_text(shared_memory.SharedMemory(create=True, size=8).name)
     with (HOME / "simulators").open("a") as file:
         print(kept[-2].pid, int(hidden), kept[-1].pid, file=file)
 
@@ -143,6 +145,10 @@ def order(folder, text, env=0):
 class AwaitedFaulty(Faulty):
     """The same as a coroutine, with misdeeds that only a coroutine can commit."""
 
+    def __init__(self, env_index):
+        super().__init__(env_index, delay_s=0)
+        self.helper = asyncio.get_running_loop().create_task(asyncio.sleep(1000))
+
     async def reset(self, *, seed=None, options=None):
         await asyncio.sleep(0)
         return super().reset(seed=seed)
@@ -161,8 +167,14 @@ class AwaitedFaulty(Faulty):
 
     async def close(self):
         super().close()
+        self.helper.cancel()
+        await self.helper  # a common idiom, which raises CancelledError
 
 
-async def make_awaited(env_index):
+def make_awaited(env_index):
+    return AwaitedFaulty(env_index)
+
+
+async def make_awaited_later(env_index):
     await asyncio.sleep(0.01)
-    return AwaitedFaulty(env_index, delay_s=0)
+    return AwaitedFaulty(env_index)

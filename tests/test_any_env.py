@@ -51,8 +51,15 @@ def test_pictures_text_and_mixed_actions_are_learned():
 def test_a_users_encoder_and_wrappers(cli):
     (cli.folder / "mine.py").write_text(
         "import gymnasium, torch\n"
+        "class Counter(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.register_buffer('calls', torch.zeros(()))\n"
+        "    def forward(self, x):\n"
+        "        self.calls = self.calls + self.training\n"
+        "        return x\n"
         "def encoder(space):\n"
-        "    return torch.nn.Sequential(torch.nn.Linear(space.shape[0], 8), torch.nn.BatchNorm1d(8))\n"
+        "    return torch.nn.Sequential(torch.nn.Linear(space.shape[0], 8), torch.nn.BatchNorm1d(8), Counter())\n"
         "def scaled(env, by):\n"
         "    return gymnasium.wrappers.TransformReward(env, lambda reward: reward * by)\n"
     )
@@ -63,4 +70,6 @@ def test_a_users_encoder_and_wrappers(cli):
     assert "mine.py:encoder" in cli("eval", "run").stderr
     with pytest.raises(asyncrl.CheckpointError, match="trust_code"):
         asyncrl.load_policy(run.dir)
-    assert asyncrl.load_policy(run.dir, trust_code=True).act(np.zeros(4)) in (0, 1)
+    policy = asyncrl.load_policy(run.dir, trust_code=True)
+    assert policy.act(np.zeros(4)) in (0, 1)
+    assert policy._model.encoder.module[2].calls == 2 * 8 * 4  # updates, epochs, minibatches

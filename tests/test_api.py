@@ -1,6 +1,8 @@
 """The Python interface."""
 
 import asyncio
+import importlib
+import os
 import signal
 import subprocess
 import sys
@@ -118,3 +120,16 @@ def test_targets_that_cannot_work_are_refused(tmp_path):
     with pytest.raises(asyncrl.ConfigError, match="Did you mean total_steps"):
         asyncrl.train("CartPole-v1", total_step=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_workers_load_the_envs_code(tmp_path, monkeypatch):
+    (tmp_path / "fussy.py").write_text(
+        "import os, sys, gymnasium\n"
+        f"assert os.getpid() == {os.getpid()} or 'torch' not in sys.modules\n"
+        "def make():\n    return gymnasium.make('CartPole-v1')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    status = asyncrl.train(
+        importlib.import_module("fussy").make, total_steps=32, workers={"inference": "central"}, **SMALL
+    )
+    assert status["restarts"] == 0

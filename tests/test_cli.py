@@ -103,3 +103,13 @@ def test_a_terminal_gets_a_live_panel(cli):
 def test_the_quick_commands_load_nothing_heavy():
     code = "import sys, asyncrl.cli.commands; print({'torch', 'numpy', 'pydantic', 'aiohttp'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_run_that_never_saved_starts_over_and_a_file_imports_its_own_neighbours(cli):
+    (cli.folder / "sub").mkdir()
+    (cli.folder / "helper.py").write_text("raise ImportError('the wrong one')")
+    (cli.folder / "sub/helper.py").write_text("NAME = 'CartPole-v1'")
+    (cli.folder / "sub/mine.py").write_text("import gymnasium, helper\ndef make(): return gymnasium.make(helper.NAME)")
+    words = ("sub/mine.py:make", *QUICK, "total_steps=32", "workers.max_restarts=0", "--resume")
+    assert "typo" in cli.run(*words, "env.kwargs.typo=1", code=1).summary["error"]["message"]
+    assert cli.run(*words).summary["state"] == "finished"

@@ -69,6 +69,8 @@ def test_every_problem_is_listed_with_the_nearest_key():
         (CLEAN, ["total_steps=1.5"], "total_steps"),
         (CLEAN, ["algo=3"], "algo: should hold"),
         (CLEAN, ["algo.name=pppo"], "algo.name: should be ppo"),
+        (CLEAN, ["algo.replay_ratio=1"], "algo.replay_ratio: is a setting of dqn and sac only"),
+        (CLEAN, ["algo.name=dqn", "algo.n_step=1"], "Did you mean algo.n_steps?"),
         (CLEAN, ["model.hidden=[64,0]"], "model.hidden.1"),
         (CLEAN, ["env.count=2", "workers.count=3"], r"workers.count \(3\) is more than env.count \(2\)"),
         (CLEAN, ["env.count=1e9"], "65536"),

@@ -5,10 +5,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
 
-from asyncrl.algorithms.estimators import generalized_advantages
+from asyncrl.algorithms.estimators import generalized_advantages, v_trace
 from asyncrl.algorithms.optimizer import ADAM, Optimizer
 from asyncrl.algorithms.rewards import RewardScaler
+from asyncrl.models.distributions import Distribution
 from asyncrl.models.layers import MLP
 from asyncrl.models.normalizer import RunningMoments
 from asyncrl.rollout.data import Shapes, allocate
@@ -37,6 +39,47 @@ def test_gae_matches_its_definition(seed, steps, columns, gamma, gae_lambda):
     ]
     actual = generalized_advantages(*map(torch.from_numpy, arrays), gamma, gae_lambda)
     np.testing.assert_allclose(actual, expected, atol=1e-9)
+
+
+def slow_v(s, rewards, values, next_values, terminated, truncated, ratios, gamma, rho_bar, c_bar, trace_lambda):
+    """Equation 1 of the IMPALA paper: V(x_s) + the sum over t of gamma^(t - s) * (c_s ... c_(t - 1)) * delta_t."""
+    total = values[s]
+    for t in range(s, len(rewards)):
+        delta = min(rho_bar, ratios[t]) * (rewards[t] + gamma * (0 if terminated[t] else next_values[t]) - values[t])
+        total += gamma ** (t - s) * np.prod([trace_lambda * min(c_bar, ratio) for ratio in ratios[s:t]]) * delta
+        if terminated[t] or truncated[t]:
+            break
+    return total
+
+
+@given(seeds, st.integers(1, 25), st.floats(0, 1), st.floats(0.5, 2), st.floats(0.5, 2), st.floats(0, 1))
+def test_v_trace_matches_the_paper(seed, steps, gamma, rho_bar, c_bar, trace_lambda):
+    random, constants = np.random.default_rng(seed), (gamma, rho_bar, c_bar, trace_lambda)
+    rewards, values, next_values = random.normal(size=(3, steps, 3))
+    terminated, truncated = random.random((2, steps, 3)) < 0.15
+    ended = terminated | truncated
+    next_values[:-1] = np.where(ended[:-1], next_values[:-1], values[1:])
+    arrays = rewards, values, next_values, terminated, truncated, random.lognormal(size=(steps, 3))
+    targets, advantages = v_trace(*map(torch.from_numpy, arrays), *constants)
+    for t, b in np.ndindex(steps, 3):
+        column = [array[:, b] for array in arrays]
+        following = next_values[t, b] if ended[t, b] or t == steps - 1 else slow_v(t + 1, *column, *constants)
+        gain = rewards[t, b] + gamma * (0 if terminated[t, b] else following) - values[t, b]
+        assert targets[t, b].item() == pytest.approx(slow_v(t, *column, *constants))
+        assert advantages[t, b].item() == pytest.approx(min(rho_bar, arrays[5][t, b]) * gain)
+
+
+def test_distributions_agree_with_torch():
+    torch.manual_seed(0)
+    ours = [Distribution([torch.randn(5, 2, 3)], torch.randn(5, 4), torch.randn(*shape, 4)) for shape in ((), (5,))]
+    theirs = [(Categorical(logits=d.logits[0]), Normal(d.mean, d.log_std.exp())) for d in ours]
+    actions = torch.cat([torch.randint(3, (5, 2)), torch.randn(5, 4)], 1)
+    for distribution, (choices, numbers) in zip(ours, theirs, strict=True):
+        log_prob = choices.log_prob(actions[:, :2]).sum(1) + numbers.log_prob(actions[:, 2:]).sum(1)
+        entropy = (choices.entropy().sum(1) + numbers.entropy().sum(1)).mean()
+        torch.testing.assert_close(distribution.log_prob_and_entropy(actions), (log_prob, entropy))
+    kl = sum(torch.distributions.kl_divergence(p, q).sum(1) for p, q in zip(*theirs, strict=True)).mean()
+    torch.testing.assert_close(ours[0].kl_to(ours[1]), kl)
 
 
 @given(seeds)

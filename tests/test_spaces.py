@@ -152,6 +152,16 @@ def test_wrong_masks_are_named(mask, expected):
         env.accept_step(([0, 0], 0.0, False, False, {"action_mask": mask}), rows, 0)
 
 
+def test_a_mask_is_never_silently_ignored_or_invented():
+    env, rows = checked(BOX)
+    with pytest.raises(BadData, match=r"Return it from reset\(\) as well"):
+        env.accept_step(([0, 0], 0.0, False, False, {"action_mask": [1, 0]}), rows, 0)
+    env, rows = checked(BOX, info={"action_mask": [1, 0]})
+    assert env.accept_step(([0, 0], 0.0, True, False, {}), rows, 0)[1]
+    with pytest.raises(BadData, match="is missing"):
+        env.accept_step(([0, 0], 0.0, False, False, {}), rows, 0)
+
+
 def test_an_unsupported_space_is_refused_by_field():
     with pytest.raises(ConfigError, match=r"observation\['orders'\] space is Sequence.*env.wrappers"):
         checked(spaces.Dict(orders=spaces.Sequence(BOX)))

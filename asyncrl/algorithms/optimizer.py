@@ -35,8 +35,8 @@ class Optimizer(nn.Module):
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._betas, self._max_norm, self._heartbeat = betas, max_norm, heartbeat
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
-        for parameter, part in zip(self._trained, self._flat.split([p.numel() for p in self._trained]), strict=True):
-            parameter.data = part.view(parameter.shape)
+        self._parts = self._flat.split([parameter.numel() for parameter in self._trained])
+        self._link()
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros_like(self._flat))
         self.register_buffer("square", torch.zeros_like(self._flat))
@@ -53,5 +53,12 @@ class Optimizer(nn.Module):
         root_bias = (1 - self._betas[1] ** steps) ** 0.5
         size = lr * root_bias / (1 - self._betas[0] ** steps)
         self._flat.addcdiv_(self.mean, self.square.sqrt().add_(_EPSILON * root_bias), value=-size)
+        self._link()
         self._heartbeat()
         return norm
+
+    def _link(self) -> None:
+        """Checked at every step, because a module may move its own parameters, as cuDNN's recurrent layers do."""
+        for parameter, part in zip(self._trained, self._parts, strict=True):
+            if parameter.data_ptr() != part.data_ptr():
+                parameter.data = part.view(parameter.shape)

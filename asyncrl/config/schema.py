@@ -42,7 +42,7 @@ class EnvConfig(Section):
         default="auto", description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
     )
     max_episode_steps: Count | None = Field(
-        default=None, description="Truncate episodes here, in place of the env's limit."
+        default=None, description="Truncate episodes here. It replaces a registered id's limit."
     )
 
 
@@ -81,7 +81,7 @@ class ModelConfig(Section):
         default=None, description="`callable(observation_space)` returning your own `nn.Module`."
     )
     normalize_observations: bool = Field(default=True, description="Standardise numeric fields by running statistics.")
-    initial_log_std: Number = Field(default=-0.5, description="Starting noise of Box actions, on a scale of -1 to 1.")
+    initial_log_std: Number = Field(default=0.0, description="Starting noise of Box actions, on a scale of -1 to 1.")
 
 
 class LearnerConfig(Section):
@@ -111,6 +111,10 @@ class HttpConfig(Section):
     port: Annotated[Whole, Field(le=65535)] = Field(default=0, description="0 takes a free one.")
 
 
+class ClusterConfig(Section):
+    address: None = Field(default=None, description="Reserved. Runs use one machine, so it must be null.")
+
+
 class Config(Section):
     """All the settings of a run."""
 
@@ -122,6 +126,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     http: HttpConfig = HttpConfig()
+    cluster: ClusterConfig = ClusterConfig()
     total_steps: Count = Field(default=1_000_000, description="End after this many env steps, rounded up to a batch.")
     max_time_s: Positive | None = Field(default=None, description="End after this long, counted per invocation.")
     stop_at_return: Number | None = Field(

@@ -59,7 +59,7 @@ def event_text(event: dict[str, Any]) -> str | None:
         if count == 1:
             return str(event["report"])
         is_round = count == 2 or str(count).strip("0") == "1"
-        return f"The same {name} again, {count} times so far; now in {event['who']}." if is_round else None
+        return f"The same {name} again, {count} times so far: {event['who']} {event['action']}." if is_round else None
     if name == "started":
         resumed = f"Resuming from step {event['steps']:,}. " if event["steps"] else ""
         return (

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.spaces import Leaf, Spaces
+from asyncrl.errors import BadPolicy
 from asyncrl.rollout.data import Array
 
 #: A wider Box says "unbounded" with a large number, and stretching samples over it would help nobody.
@@ -18,7 +20,7 @@ class ActionDecoder:
     """Turns raw samples [B, A] into B actions. They share no memory with the samples, so an env may change them."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self._tree = spaces.action
+        self._tree, self._continuous = spaces.action, spaces.continuous
         self._nested = "items" in spaces.action.description
         self._parts: list[Callable[[Array], list[Any]]] = []
         offsets = {False: 0, True: len(spaces.choices)}
@@ -29,6 +31,8 @@ class ActionDecoder:
             self._parts.append((_numbers if is_box else _choices)(leaf, columns))
 
     def __call__(self, raw: Array) -> list[Any]:
+        if self._continuous and not math.isfinite(np.vdot(raw, raw)):
+            raise BadPolicy("the model gave a NaN or an infinity for an observation that was finite")
         if not self._nested:
             return self._parts[0](raw)
         return [self._tree.assemble(values) for values in zip(*(part(raw) for part in self._parts), strict=True)]

@@ -44,6 +44,7 @@ class EnvMaker:
         self._source = _resolve(source) if isinstance(source, str) else source
         self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
         self._limit = recipe.max_episode_steps
+        self.known_coroutine = _is_coroutine(self._source)
 
     def create(self, index: int) -> Any:
         """Call the class or factory. What it returns may still have to be awaited before `finish`."""
@@ -99,7 +100,7 @@ def _layers(env: Any) -> list[Any]:
 
 def _is_coroutine(env: Any) -> bool:
     methods = (getattr(layer, name, None) for layer in _layers(env) for name in ("step", "reset"))
-    return any(map(inspect.iscoroutinefunction, methods))
+    return any(inspect.iscoroutinefunction(f) for method in methods if method for f in (method, inspect.unwrap(method)))
 
 
 def _resolve(name: str) -> EnvSpec | Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -41,7 +42,7 @@ class CheckedEnv:
         try:
             self._write(obs, rows, i)
             if self._mask_source:
-                self.observations.write_mask(self._mask(obs, info), rows, i)
+                self.observations.write_mask(self._mask(obs, info, False), rows, i)
         except BadData as error:
             self.refuse(str(error))
 
@@ -51,7 +52,8 @@ class CheckedEnv:
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
-            self.refuse(f"step() returned {_brief(result)}, expected 5 values. {OLD_API}")
+            fix = "Declare it `async def`." if inspect.isawaitable(result) else OLD_API
+            self.refuse(f"step() returned {_brief(result)}, expected 5 values. {fix}")
         try:
             if type(reward) is not float:
                 reward = float(reward) if isinstance(reward, _SCALARS) else _number(reward, "reward")
@@ -64,7 +66,10 @@ class CheckedEnv:
                 truncated = not terminated
             self._write(obs, rows, i)
             if self._mask_source:
-                self.observations.write_mask(self._mask(obs, info), rows, i, final=terminated or truncated)
+                final = terminated or truncated
+                self.observations.write_mask(self._mask(obs, info, final), rows, i, final=final)
+            elif info and type(info) is dict and "action_mask" in info and self.spaces.choices:
+                raise BadData("info has an action_mask, but reset() gave none. Return it from reset() as well")
         except BadData as error:
             self.refuse(str(error))
         self.total_reward += reward
@@ -91,14 +96,15 @@ class CheckedEnv:
             self.refuse(f"reset() returned {_brief(result)}, expected (observation, info). {OLD_API}")
         return result[0], result[1]
 
-    def _mask(self, obs: Any, info: Any) -> Any:
+    def _mask(self, obs: Any, info: Any, final: bool) -> Any:
         if self._mask_source == "method":
             return self._mask_method()
         try:
             return (info if self._mask_source == "info" else obs)["action_mask"]
         except (KeyError, TypeError):
-            # An env has no reason to mask the actions after its last step.
-            return np.zeros(sum(self.spaces.choices), bool) if self._mask_source == "info" else None
+            if final:  # an env has no reason to mask the actions after its last step
+                return np.ones(sum(self.spaces.choices), bool)
+            raise BadData(f"{self._mask_source}['action_mask'] is missing") from None
 
 
 def _number(value: Any, name: str) -> float:

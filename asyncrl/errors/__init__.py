@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.errors.fault import Fault, Phase
 
-__all__ = ["BadData", "CheckpointError", "ConfigError", "Fault", "Phase", "RunFailed"]
+__all__ = ["BadData", "BadPolicy", "CheckpointError", "ConfigError", "Fault", "Phase", "RunFailed"]
 
 
 class ConfigError(ValueError):
@@ -23,6 +23,10 @@ class BadData(Exception):
     def __init__(self, message: str, where: str = "") -> None:
         super().__init__(message)
         self.where = where
+
+
+class BadPolicy(ArithmeticError):
+    """The model produced something that must not reach an env."""
 
 
 class RunFailed(Exception):

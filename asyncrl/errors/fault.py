@@ -26,6 +26,7 @@ class Phase(IntEnum):
     MODEL = 8
     UPDATE = 9
     SAVE = 10
+    LOOP = 11
 
     @property
     def label(self) -> str:
@@ -48,6 +49,7 @@ _LABELS = {
     Phase.MODEL: "the model's constructor",
     Phase.UPDATE: "an update",
     Phase.SAVE: "a checkpoint",
+    Phase.LOOP: "its event loop",
 }
 
 

@@ -47,12 +47,11 @@ def describe_dump(dump: str) -> tuple[str, str]:
     if not threads:
         return "", ""
     *others, main = threads  # faulthandler lists the newest thread first
-    main = _foreign(main) or main
-    text = _STACK_HEADING + "".join(StackSummary.from_list(main).format())
+    text = _STACK_HEADING + "".join((_foreign(main) or StackSummary.from_list(main[-2:])).format())
     for frames in others:
         if any(_is_users(frame) for frame in _foreign(frames)):
             text += "Another thread:\n" + "".join(_foreign(frames).format())
-    return _where(main), _shorten(text)
+    return _where(_foreign(main)), _shorten(text)
 
 
 def dump_coroutine(coroutine: Any) -> str:

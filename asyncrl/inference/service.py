@@ -46,7 +46,7 @@ class InferenceServer(Service):
             desk.token[:] = list(secrets.token_bytes(TOKEN_BYTES))
             desk.port[0] = listener.getsockname()[1]
             while True:
-                self.pulse.proceed(Phase.WAIT)
+                self.pulse.proceed(Phase.LOOP)
                 if requests := self._gather(selector, listener):
                     self.pulse.enter(Phase.POLICY)
                     self._answer(actor, requests)

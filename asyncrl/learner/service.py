@@ -71,13 +71,11 @@ class Learner(Service):
             torch.use_deterministic_algorithms(True)
         self._algorithm = kind(config, spaces, model.to(self._device), lambda: self.pulse.proceed(Phase.UPDATE)).eval()
         self._check_memory()
-        self._state = self._algorithm.state_dict()
-        self._weights = model.state_dict()
         self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
         self._finished = np.zeros(int(config.env.count), bool)
         if checkpoint:
             _restore(self._algorithm, config, checkpoint)
-        self._before = {name: tensor.clone() for name, tensor in self._state.items()}
+        self._before = _copied(self._algorithm.state_dict())
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
         shapes = Shapes(spaces.obs_specs, model.action_size, model.behaviour_size, model.state_size, weights)
         self.pulse.enter(Phase.UPDATE)
@@ -96,18 +94,20 @@ class Learner(Service):
         lags = self._arena.weights.latest - batch.versions
         try:
             learned = self._algorithm.update(self._on_device(batch), self._progress.steps)
-            metrics = {name: float(value) for name, value in (learned or {}).items()}
+            metrics = {
+                name: float(x.item() if isinstance(x, torch.Tensor) else x) for name, x in (learned or {}).items()
+            }
             self._check_memory()
         except BaseException:
             self._undo()
             raise
-        wrong = [name for name, value in metrics.items() if not math.isfinite(value)] or self._non_finite_state()
+        state = self._algorithm.state_dict()  # read afresh, as a module may have replaced a buffer
+        wrong = [name for name, value in metrics.items() if not math.isfinite(value)] or self._non_finite(state)
         if wrong:
             self._undo()
             fault = Fault("non_finite", "got a NaN or an infinity", f"{', '.join(wrong[:5])}", phase=Phase.UPDATE)
             return Updated(self._progress, self._arena.weights.latest, {}, fault)
-        for name, tensor in self._state.items():
-            self._before[name].copy_(tensor)
+        self._before = _copied(state)
         self._count(batch, updated=learned is not None)
         if learned is None:
             return Updated(self._progress, self._arena.weights.latest, {})
@@ -118,7 +118,7 @@ class Learner(Service):
         """Write a checkpoint under `name`, or else as the next periodic one."""
         self.pulse.enter(Phase.SAVE)
         state = io.BytesIO()
-        torch.save({key: tensor.cpu() for key, tensor in self._state.items()}, state)
+        torch.save({key: tensor.cpu() for key, tensor in self._before.items()}, state)
         path = folder / name if name else checkpoints.path_for(folder, self._progress.steps)
         meta = {**meta, "spaces": self._spaces.description, "progress": asdict(self._progress)}
         try:
@@ -140,19 +140,17 @@ class Learner(Service):
             )
 
     def _undo(self) -> None:
-        self._algorithm.eval()
-        for name, tensor in self._state.items():
-            tensor.copy_(self._before[name])
+        self._algorithm.eval().load_state_dict(self._before)
 
-    def _non_finite_state(self) -> list[str]:
-        floats = {name: tensor for name, tensor in self._state.items() if tensor.is_floating_point()}
+    def _non_finite(self, state: dict[str, torch.Tensor]) -> list[str]:
+        floats = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
         if torch.stack([tensor.sum().cpu() for tensor in floats.values()]).isfinite().all():
             return []
         # A buffer may hold infinities on purpose, as an attention mask does.
         return [name for name, x in floats.items() if (self._before[name].isfinite() & ~x.isfinite()).any()]
 
     def _arrays(self) -> dict[str, Array]:
-        return {name: tensor.cpu().numpy() for name, tensor in self._weights.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in self._algorithm.model.state_dict().items()}
 
     def _count(self, batch: Rollout[Array], *, updated: bool) -> None:
         ended = batch.terminated | batch.truncated
@@ -165,6 +163,10 @@ class Learner(Service):
             every_env_finished=before.every_env_finished or bool(self._finished.all()),
         )
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
+
+
+def _copied(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in state.items()}
 
 
 def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:

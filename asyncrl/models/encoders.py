@@ -103,7 +103,7 @@ class Image(Part):
         else:
             network, self.size, self.summary = layers.grid_cnn(channels, min(height, width)), 128, "small CNN"
         self.summary += f" over {height}x{width}x{channels}"
-        self._gain = 1 / 255 if is_picture and leaf.dtype.name == "uint8" else 1.0
+        self._gain = 1 / 255 if is_picture and leaf.dtype.name == "uint8" and leaf.high.max() == 255 else 1.0
         normalize = config.normalize_observations and self._gain == 1 and leaf.dtype.kind != "b"
         self.moments = RunningMoments(channels) if normalize else None
         self.convolutions = nn.Sequential(*network)

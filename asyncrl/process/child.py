@@ -153,14 +153,16 @@ class Child(Executor):
     async def locate(self, *, wake: bool = False) -> tuple[str, str]:
         """Where the child is now: the user's `file:line` and the stack. `wake` continues a stopped process."""
         async with self._asking:
-            if system.is_stopped(self.pid) and not wake:
+            if (stopped := system.is_stopped(self.pid)) and not wake:
                 return "", "It is stopped, by SIGSTOP or a debugger."
             if not self.pulse.read().beats or self._transports[1].is_closing():
                 return "", "It has no stack to show: it is starting or has ended."
             self._dump.clear()
-            self._transports[1].write(b"?")
-            if wake:
+            if stopped:  # the signal is waiting when it wakes, before it can move far
+                self.launched.process.send_signal(system.DUMP_SIGNAL)
                 self.launched.process.send_signal(signal.SIGCONT)
+            else:
+                self._transports[1].write(b"?")
             if not await self._await_dump():
                 # Native code holds the GIL, so the frames stand still and a signal handler can safely read them.
                 self.launched.process.send_signal(system.DUMP_SIGNAL)
@@ -171,7 +173,7 @@ class Child(Executor):
     async def _overdue(self, action: str, advice: str, *, final: bool) -> Fault:
         phase, env, _ = self.pulse.read()
         detail = "its process was stopped, by SIGSTOP or a debugger" if system.is_stopped(self.pid) else ""
-        where, stack = await self.locate(wake=final)
+        where, stack = await self.locate(wake=final) if final or not detail else ("", "")
         fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
         return self.attribute(fault)
 
@@ -198,10 +200,10 @@ class Child(Executor):
 
     def _kill(self) -> None:
         process = self.launched.process
-        if process.returncode is None:
+        system.kill_marked(self.launched.mark.__eq__)
+        if process.returncode is None:  # it may have been too young to have its mark
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-        system.kill_marked(self.launched.mark.__eq__)
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel: nothing more can be done
             process.wait(2)
 

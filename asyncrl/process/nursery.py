@@ -25,6 +25,8 @@ from asyncrl.process.output import Output
 T = TypeVar("T")
 DESCRIPTORS_PER_CHILD = 4
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+#: The children share the cores, so a thread that waits for its team must soon give way to them.
+_NO_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0"}
 
 
 class Nursery:
@@ -37,7 +39,7 @@ class Nursery:
         self._janitor: subprocess.Popen[bytes] | None = None
         # Fixed now, so that a replacement starts like the first child whatever the host has changed since.
         self._path = [os.path.abspath(entry) for entry in [*sys.path, ""]]  # noqa: PTH100
-        self._environment = {**dict.fromkeys(_THREAD_VARIABLES, "1"), **os.environ}
+        self._environment = {**dict.fromkeys(_THREAD_VARIABLES, "1"), **_NO_SPINNING, **os.environ}
         self._environment.pop("ASYNCRL_TOKEN", None)
 
     async def __aenter__(self) -> Self:

@@ -12,7 +12,7 @@ import socket
 import threading
 from typing import Any
 
-from asyncrl.errors import BadData, ConfigError, Fault, Phase
+from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase
 from asyncrl.errors.frames import describe_exception, dump_coroutine
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
@@ -82,6 +82,8 @@ def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fa
         return Fault("config", "refused the settings", str(error))
     if isinstance(error, BadData):
         return Fault("bad_data", "got bad data", str(error), phase=phase, env=env, where=error.where)
+    if isinstance(error, BadPolicy):
+        return Fault("exception", "got no usable action", str(error), phase=phase)
     detail, where, traceback = describe_exception(error)
     return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
 

@@ -26,6 +26,7 @@ MARK_VARIABLE = "ASYNCRL_MARK"
 _RLIMIT_LOCKS = 10
 _MARK_BY_LIMIT = hasattr(resource, "prlimit") and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
 _KILL_TIMEOUT_S = 3.0
+_TRACKER_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ def marked(wanted: Callable[[int], bool]) -> list[tuple[int, psutil.Process]]:
     return found
 
 
+def has_descendants() -> bool:
+    """Whether this child has started a process that is still alive."""
+    return len(marked(int(os.environ[MARK_VARIABLE]).__eq__)) > 1
+
+
 def _holds_resources(process: psutil.Process) -> bool:
     # A process shows as a zombie once its main thread is gone, while its other threads still keep its ports open.
     return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -87,7 +93,7 @@ def _holds_resources(process: psutil.Process) -> bool:
 
 def kill_marked(wanted: Callable[[int], bool]) -> None:
     """Kill the marked processes and their descendants, and wait until they are gone."""
-    give_up = time.monotonic() + _KILL_TIMEOUT_S
+    give_up, spare_until = time.monotonic() + _KILL_TIMEOUT_S, time.monotonic() + _TRACKER_S
     while (found := marked(wanted)) and time.monotonic() < give_up:
         victims = [process for _, process in found]
         for _, process in found if not _MARK_BY_LIMIT else ():
@@ -95,7 +101,9 @@ def kill_marked(wanted: Callable[[int], bool]) -> None:
                 victims += process.children(recursive=True)
         for process in victims:
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                # multiprocessing's tracker removes the dead ones' shared memory and then ends by itself.
+                if time.monotonic() > spare_until or "resource_tracker import main" not in " ".join(process.cmdline()):
+                    process.kill()
         time.sleep(0.005)
 
 

@@ -66,7 +66,7 @@ class GiveUp:
         """The first cause, with how things ended. Later faults are usually its consequences."""
         outcome = f"The run gave up on {who} because {self.reason}."
         if last.signature != self.first_cause.signature:
-            outcome += f" The last time: {last.message}"
+            outcome += f" The last time: {replace(last, who=who).message}"
         return replace(self.first_cause, outcome=outcome)
 
 

@@ -83,7 +83,9 @@ def _reclaim(settings: Settings, folder: Path, resume: bool) -> Claim:
         if record["format"] != stored.FORMAT:
             raise ConfigError(f"{folder} has format {record['format']}, which needs a newer asyncrl.")
         checkpoint, damaged = checkpoints.newest(folder / checkpoints.FOLDER)
-        saved = _saved_settings(folder, record["chosen"], checkpoint)
+        # With nothing to continue, a whole new command starts clean of whatever mistake ended the last one.
+        starts_over = checkpoint is None and isinstance(env := settings.get("env"), dict) and "id" in env
+        saved = {} if starts_over else _saved_settings(folder, record["chosen"], checkpoint)
         if settings.get("seed", 0) is None:
             del settings["seed"]
         config = _seeded(validate(merge(saved, settings)))

@@ -31,6 +31,11 @@ class Context:
     nursery: Nursery
     events: Events
 
+    @property
+    def model_config(self) -> Config:
+        """The config without the env, whose code and arguments must be unpickled only where envs live."""
+        return self.config.updated({"env.id": "", "env.kwargs": {}, "env.wrappers": []})
+
     @classmethod
     def create(cls, config: Config, invocation: int) -> Context:
         """Blocks, while it pickles the env and counts the cores that quotas and affinity leave."""

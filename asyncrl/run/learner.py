@@ -53,7 +53,7 @@ class LearnerSeat(Seat):
         checkpoint = await self._directory.reload() if restoring else self._directory.checkpoint
         seeds = context.seeds.at(_LEARNER_STREAMS, self.incarnation)
         path = checkpoint.path if checkpoint else None
-        prepared: Prepared = await child.call("prepare", context.config, spaces, seeds, context.cores, path)
+        prepared: Prepared = await child.call("prepare", context.model_config, spaces, seeds, context.cores, path)
         if restoring:
             await self._go_back(prepared.progress, checkpoint)
         self.prepared.settle(prepared)
@@ -151,7 +151,7 @@ class InferenceSeat(Seat):
         seeds = context.seeds.at(_INFERENCE_STREAMS, self.incarnation)
         self.state, steps = "serving", self._steps()
         try:
-            await child.call("serve", context.config, spaces, context.nursery.segment, orders.arena, seeds)
+            await child.call("serve", context.model_config, spaces, context.nursery.segment, orders.arena, seeds)
         finally:
             if self._steps() > steps:
                 self.budget.worked()

@@ -65,7 +65,9 @@ class Startup:
         _check_memory(arena)
         context.nursery.segment.resize(arena.size)
         slots = Slots(ledger)
-        pool.orders.settle(Orders(arena, slots, None if placement.central else cloudpickle.dumps(config), in_step))
+        pool.orders.settle(
+            Orders(arena, slots, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
+        )
 
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters

@@ -45,7 +45,7 @@ async def watch_for_stall(context: Context, seats: Sequence[Seat], waiting_for: 
         await asyncio.sleep(_TICK_S)
         readings = [seat.child.pulse.read() for seat in seats if seat.child]
         # A child that waits for another keeps beating, but that is not progress.
-        moving = [None if reading.phase == Phase.WAIT else reading for reading in readings]
+        moving = [None if reading.phase in (Phase.WAIT, Phase.LOOP) else reading for reading in readings]
         limit = stall_timeout(context.config)
         if timer.sample(time.monotonic(), moving if (waited := waiting_for()) else None) >= limit:
             dump = "\n".join(format_stack(entry) for entry in await stacks(seats))

@@ -76,7 +76,7 @@ class WorkerSeat(EnvSeat):
         try:
             orders = await self._start(child)
         finally:
-            self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)
+            self._note_envs_alive()
         self.ready.set()
         while True:
             self.state = "waiting"
@@ -125,7 +125,12 @@ class WorkerSeat(EnvSeat):
         rules = EnvRules(**{name: getattr(limits, name) for name in EnvRules.__annotations__})
         job = Assignment(self.envs, spaces, orders.arena, orders.model, orders.in_step, rules)
         await child.call("attach", context.nursery.segment, job)
+        while not self._report(child, await child.call("opened")):
+            pass
         return orders
+
+    def _note_envs_alive(self) -> None:
+        self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)
 
     def _report(self, child: Child, collected: Collected) -> bool:
         for fault in collected.warnings:
@@ -134,7 +139,8 @@ class WorkerSeat(EnvSeat):
             self.restarts += 1
             self.context.events.fault(child.attribute(fault), restarted=True)
         if collected.fatal:
-            raise RunFailed(child.attribute(collected.fatal))
+            self._note_envs_alive()
+            raise RunFailed(self.explain(child.attribute(collected.fatal)))
         if collected.stuck:
             raise ChildFault(child.attribute(collected.stuck))
         return collected.full

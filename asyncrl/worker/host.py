@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
@@ -33,6 +34,7 @@ class EnvHost:
             import asyncio
 
             self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
         return self._loop
 
     def call(self, phase: Phase, index: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -46,13 +48,30 @@ class EnvHost:
 
     def open(self, index: int) -> tuple[CheckedEnv, Built, list[Array]]:
         """Build and reset an env. Returns it with a row that holds its first observation."""
-        built = self.adopt(index, self.call(Phase.BUILD, index, self.maker.create, index))
+        built = self.adopt(index, self._create(index))
+        awaited_before = self.pulse.awaiting
         result = self.call(Phase.RESET, index, built.env.reset, seed=self.seed_for(index, self.incarnation))
+        built = replace(built, coroutine=built.coroutine or self.pulse.awaiting is not awaited_before)
         env = CheckedEnv(built, index, self.incarnation, result)
         rows = env.spaces.new_rows(1)
         env.accept_reset(result, rows, 0)
         env.check_values(rows, 0)
         return env, built, rows
+
+    def _create(self, index: int) -> Any:
+        """A coroutine env is built inside the running loop, which an aiohttp session, for one, insists on."""
+
+        async def in_loop() -> Any:
+            env = self.maker.create(index)
+            return await env if inspect.isawaitable(env) else env
+
+        if not self.maker.known_coroutine:
+            try:
+                return self.call(Phase.BUILD, index, self.maker.create, index)
+            except RuntimeError as error:  # a factory does not show what it builds
+                if "no running event loop" not in str(error):
+                    raise
+        return self.call(Phase.BUILD, index, in_loop)
 
     def adopt(self, index: int, env: Any) -> Built:
         self._alive[index] = built = self.maker.finish(env)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import socket
 import time
@@ -22,6 +21,7 @@ from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump, dump_coroutine
 from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
 from asyncrl.process.serve import fault_from
+from asyncrl.process.system import has_descendants
 from asyncrl.process.timing import LONGEST_TICK_S, Deadline, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, allocate, copy_column
@@ -31,8 +31,8 @@ from asyncrl.worker.lockstep import begin, end_episode
 from asyncrl.worker.remote import Acting
 
 _TICK_S = 0.1
-#: How long an env gets to obey a cancellation, or to close after a fault.
 _CANCEL_S = 2.0
+_CLOSE_AFTER_FAULT_S = 0.5
 #: A rebuilt env's incarnation is its worker's, with the count of its own rebuilds above these bits.
 _WORKER_BITS = 32
 
@@ -99,20 +99,26 @@ class InFlight:
         self._news = Collected(full=False)
         self._error: BaseException | None = None
         self._wake = asyncio.Event()
+        self._collecting = asyncio.Event()
         self._stopping = False
         self._watch = self._loop.create_task(self._watch_deadlines())
         for lane in self._lanes:
             lane.task = self._loop.create_task(self._keep(lane))
 
+    def news(self) -> Collected:
+        """Run until there is any. Before the first slot, "full" means that every env is built."""
+        self._loop.run_until_complete(self._until_news())
+        news, self._news = self._news, Collected(full=False)
+        return news
+
     def fill(self, slot: Rollout[Array]) -> Collected:
         """Returns when the slot is full, or earlier with news of a fault; it is then called again with that slot."""
+        self._collecting.set()
         if not self._news.full:  # else it filled up between the two calls
             self._slot = slot
             self._loop.call_soon(self._deliver)
             self._loop.call_soon(self._act)
-        self._loop.run_until_complete(self._until_news())
-        news, self._news = self._news, Collected(full=False)
-        return news
+        return self.news()
 
     def idle(self, channel: socket.socket) -> None:
         """Keep the loop turning, so that calls in flight complete and connections stay alive."""
@@ -136,7 +142,8 @@ class InFlight:
         closing = [self._loop.create_task(self._close(lane)) for lane in self._lanes]
         self._loop.run_until_complete(asyncio.wait(closing))
         for task in closing:
-            task.result()
+            if not task.cancelled():  # as when `close` awaits a task that it has just cancelled
+                task.result()
 
     async def _until_news(self) -> None:
         while True:
@@ -155,6 +162,10 @@ class InFlight:
             try:
                 if lane.env is None:
                     await self._open(lane)
+                if not self._collecting.is_set():
+                    if all(other.env for other in reversed(self._lanes)):
+                        self._tell(full=True)
+                    await self._collecting.wait()
                 while True:
                     await self._play(lane)
                     lane.budget.worked()
@@ -162,18 +173,18 @@ class InFlight:
                 if self._stopping or isinstance(error, GeneratorExit):
                     return None
                 fault = lane.overdue or fault_from(error, lane.phase, lane.index)
-            lane.overdue = lane.env = None
+            was_open, lane.overdue, lane.env = lane.env is not None, None, None
             lane.task.uncancel()
+            closed = await self._close_after_fault(lane)
+            if not (was_open and closed) and has_descendants():
+                # Its simulator may still hold a port, and only replacing the worker is sure to end it.
+                return self._tell(stuck=self._news.stuck or fault)
             verdict = lane.budget.record(time.monotonic(), fault)
             if isinstance(verdict, GiveUp) or fault.kind == "config":
                 fatal = verdict.conclude(fault, f"env {lane.index}") if isinstance(verdict, GiveUp) else fault
-                self._news = replace(self._news, fatal=self._news.fatal or fatal)
-                return self._wake.set()
+                return self._tell(fatal=self._news.fatal or fatal)
             self._news.recovered.append(replace(fault, outcome="That env is being rebuilt; the others go on."))
             self._wake.set()
-            with contextlib.suppress(Exception):  # a consequence of the fault just reported
-                async with asyncio.timeout(min(_CANCEL_S, self._rules.step_timeout_s / 4)):
-                    await self._close(lane)
             await asyncio.sleep(verdict.after_s)
             lane.rebuilds += 1
 
@@ -235,6 +246,21 @@ class InFlight:
     async def _close(self, lane: _Lane) -> None:
         await self._call(lane, Phase.CLOSE, self._host.release(lane.index))
 
+    async def _close_after_fault(self, lane: _Lane) -> bool:
+        """Whether it closed. An error here is a consequence of the fault, and is not reported."""
+        try:
+            async with asyncio.timeout(_CLOSE_AFTER_FAULT_S):
+                await self._close(lane)
+        except BaseException as error:
+            if self._stopping or isinstance(error, GeneratorExit):
+                raise
+            return False
+        return True
+
+    def _tell(self, **news: Any) -> None:
+        self._news = replace(self._news, **news)
+        self._wake.set()
+
     def _act(self) -> None:
         """Answer all the envs that have asked since the last turn of the loop, as one batch."""
         asking = self._asking
@@ -264,7 +290,7 @@ class InFlight:
         self._pulse.enter(Phase.POLICY)
         state, indices = self._state[columns], [lane.index for lane, _ in asking]
         raw, stage.behaviour[at], self._state[columns], stage.versions[at] = self._actor.act(obs, state, indices)
-        self._pulse.enter(Phase.STEP)
+        self._pulse.enter(Phase.LOOP)
         stage.actions[at] = raw
         for leaf, rows in zip(stage.obs, obs, strict=True):
             leaf[at] = rows
@@ -282,8 +308,8 @@ class InFlight:
                 delivered.set_result(None)
             self._filled += 1
             if self._filled == len(self._lanes):
-                self._slot, self._filled, self._news = None, 0, replace(self._news, full=True)
-                self._wake.set()
+                self._slot, self._filled = None, 0
+                self._tell(full=True)
 
     async def _watch_deadlines(self) -> None:
         """One task samples every env, so that a step costs no timer."""
@@ -292,7 +318,7 @@ class InFlight:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             elapsed_s, last = min(now - last, LONGEST_TICK_S), now
-            self._pulse.enter(Phase.STEP)
+            self._pulse.enter(Phase.LOOP)
             for lane in self._lanes:
                 if lane.awaiting is None or lane.watched_call != lane.calls:
                     lane.watched_call, lane.waited_s = lane.calls, 0.0
@@ -306,7 +332,7 @@ class InFlight:
         before, lane.waited_s = lane.waited_s, lane.waited_s + elapsed_s
         if lane.overdue:
             if lane.waited_s > deadline.seconds + _CANCEL_S:  # it will not be cancelled: only a kill ends it
-                self._news = replace(self._news, stuck=lane.overdue)
+                self._tell(stuck=lane.overdue)
         elif lane.waited_s >= deadline.seconds:
             lane.overdue = self._hang(lane, *deadline.missed())
             lane.task.cancel()

@@ -58,6 +58,9 @@ class Lockstep:
         self._state = state
         return Collected()
 
+    def news(self) -> Collected:
+        return Collected()
+
     def idle(self, channel: socket.socket) -> None:
         """Plain envs do nothing between rollouts."""
 

@@ -82,6 +82,11 @@ class Worker(Service):
             obs = [np.concatenate(rows) for rows in zip(*self._rows, strict=True)]
             self._collector = Lockstep(self.pulse, self._envs, obs, actor, job.arena.shapes.state)
 
+    def opened(self) -> Collected:
+        """Wait for envs that are built side by side."""
+        assert self._collector is not None
+        return self._collector.news()
+
     def collect(self, first_column: int, version: int | None) -> Collected:
         """Fill a slot, with that version of the weights or else the latest."""
         assert self._collector is not None

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -136,6 +137,7 @@ def test_simulators_are_gone_before_the_replacement_starts(run):
     os.kill(before["workers"][0]["pid"], signal.SIGKILL)
     run.until(lambda status: status["workers"][0]["pid"] != before["workers"][0]["pid"])
     assert not any(alive(int(pid)) for pid in pids)
+    assert not Path("/dev/shm", (folder / "shared-memory").read_text()).exists()
 
 
 def test_a_rude_env_is_harmless(run):

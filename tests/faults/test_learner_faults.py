@@ -90,3 +90,11 @@ def test_an_error_in_the_users_model_is_the_only_error(cli, failing):
     run = cli.run(env("Plain"), *QUICK, "model.encoder=net.py:Net", "workers.count=2", code=1)
     assert run.summary["error"]["where"].endswith("net.py:7") and run.stderr.count("Traceback") == 1
     assert not run.events("fault") and bool(run.events("started")) == (failing != "self.training")
+
+
+def test_a_nan_from_the_model_never_reaches_the_env(cli):
+    (cli.folder / "net.py").write_text(
+        "import torch\nclass Net(torch.nn.Identity):\n    def forward(self, x):\n        return x.sqrt()\n"
+    )
+    error = cli.run("Pendulum-v1", *QUICK, "model.encoder=net.py:Net", code=1).summary["error"]
+    assert error["phase"] == "policy" and "the model gave a NaN" in error["message"]
