@@ -1,0 +1,5 @@
+env:
+  id: CartPole-v1
+algo:
+  name: a2c
+total_steps: 500_000

@@ -1,0 +1,5 @@
+env:
+  id: CartPole-v1
+algo:
+  name: impala
+total_steps: 500_000
