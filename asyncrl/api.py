@@ -63,6 +63,7 @@ def evaluate(
     episodes: int | None = None,
     sample: bool = False,
     best: bool = False,
+    video: Folder | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's latest or best checkpoint, in a supervised process, and return the scores.
@@ -76,7 +77,10 @@ def evaluate(
     changes = merge({} if target is None else from_target(target), from_keywords(settings))
     if episodes is not None:
         changes = merge(changes, {"eval": {"episodes": episodes}})
-    return _block_on(lambda: standalone.evaluate(Path(dir), changes, best=best, sample=sample, listener=print_event))
+    film = None if video is None else Path(video)
+    return _block_on(
+        lambda: standalone.evaluate(Path(dir), changes, best=best, sample=sample, video=film, listener=print_event)
+    )
 
 
 def load_policy(

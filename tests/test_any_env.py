@@ -72,4 +72,4 @@ def test_a_users_encoder_and_wrappers(cli):
         asyncrl.load_policy(run.dir)
     policy = asyncrl.load_policy(run.dir, trust_code=True)
     assert policy.act(np.zeros(4)) in (0, 1)
-    assert policy._model.encoder.module[2].calls == 2 * 8 * 4  # updates, epochs, minibatches
+    assert policy.model.encoder.module[2].calls == 2 * 8 * 4  # updates, epochs, minibatches

@@ -60,7 +60,7 @@ def test_no_step_is_lost_repeated_or_misaligned(tmp_path, workers, lag):
 def test_truncation_bootstraps_from_the_final_observation(memory):
     algo = {"gamma": 0.5, "normalize_rewards": False, "rollout_steps": 16, "lr": 3e-3}
     asyncrl.train(env("TruncationProbe"), dir="run", total_steps=12_000, seed=0, algo=algo, model={"memory": memory})
-    model = asyncrl.load_policy("run")._model
+    model = asyncrl.load_policy("run").model
     inputs = Inputs(model.encoder.prepare([torch.tensor([TruncationProbe.START, TruncationProbe.GOAL])]))
     if memory == "none":
         assert model(inputs)[1].tolist() == pytest.approx([0.5, 1.0], abs=0.03)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from asyncrl import api
+from asyncrl import api, checkpoints, extras
+from asyncrl.cli import control
 from asyncrl.display import text
-from asyncrl.errors.frames import format_stack
+from asyncrl.errors import ConfigError
 from asyncrl.run import stored
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_BEST = click.option("--best", is_flag=True, help="Use the best checkpoint and not the latest.")
 _AS_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -84,29 +87,64 @@ def status(folder: Path | None, as_json: bool) -> None:
     return _result(json.dumps(statuses) if as_json else text.listing(statuses))
 
 
-@commands.command()
-@click.argument("folder", metavar="DIR", type=_FOLDER)
-def stacks(folder: Path) -> None:
-    """Show where every process of a live run is, also one that is stuck in native code."""
-    _result("\n".join(map(format_stack, stored.request(folder, "GET", "/stacks")["processes"])))
-
-
 @commands.command("eval")
 @click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
 @click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--episodes", type=click.IntRange(min=1), help="How many to play. By default the run's eval.episodes.")
 @click.option("--sample", is_flag=True, help="Draw actions as in training. By default the most likely is taken.")
-@click.option("--best", is_flag=True, help="Use the best checkpoint and not the latest.")
+@_BEST
+@click.option("--video", type=Path, metavar="FILE", help="Record the first episode, as .mp4, .webm or .gif.")
 @_AS_JSON
-def evaluate(path: Path, words: tuple[str, ...], episodes: int | None, sample: bool, best: bool, as_json: bool) -> None:
+def evaluate(
+    path: Path,
+    words: tuple[str, ...],
+    episodes: int | None,
+    sample: bool,
+    best: bool,
+    video: Path | None,
+    as_json: bool,
+) -> None:
     """Play whole episodes with a run's policy, and report the raw returns.
 
     \b
       asyncrl eval runs/first --episodes 50
       asyncrl eval runs/first env.kwargs.size=9 --json
     """
-    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, **_settings(words))
+    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, video=video, **_settings(words))
     _result(json.dumps(result) if as_json else f"Step {result['steps']:,}: {text.scores(result)}")
+
+
+@commands.command()
+@click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@click.argument("file", metavar="FILE.onnx", type=click.Path(dir_okay=False, path_type=Path))
+@_BEST
+def export(path: Path, file: Path, best: bool) -> None:
+    """Write a run's policy as one ONNX file, which takes raw observations and gives env-ready actions.
+
+    \b
+      asyncrl export runs/first policy.onnx
+    """
+    extras.require("onnx")
+    if file.suffix != ".onnx" or not file.parent.is_dir():
+        raise ConfigError(f"{file} should end in .onnx, and be in a folder that exists.")
+    from asyncrl.config.sources import from_text
+    from asyncrl.policy.export import export as write
+    from asyncrl.policy.saved import Policy, code_in
+
+    checkpoint, damaged = checkpoints.find(path, best=best)
+    notes = [f"{problem}. The previous checkpoint is used." for problem in damaged.values()]
+    notes += [
+        f"Importing {name}, as the checkpoint's settings say." for name in code_in(from_text(checkpoint.meta["config"]))
+    ]
+    for note in notes:
+        click.echo(text.printable(note), err=True)
+    sys.path.append(str(Path.cwd()))
+    names = write(Policy(checkpoint, trust_code=True), file)
+    _result(f"{file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
+
+
+for _command in control.COMMANDS:
+    commands.add_command(_command)
 
 
 def _is_setting(word: str) -> bool:

@@ -111,6 +111,13 @@ class HttpConfig(Section):
     port: Annotated[Whole, Field(le=65535)] = Field(default=0, description="0 takes a free one.")
 
 
+class LogConfig(Section):
+    tensorboard: bool = Field(default=False, description="Write event files to `tensorboard/`. Needs that extra.")
+    info_keys: list[str] = Field(
+        default=[], description="Numbers in the `info` of an episode's last step, to log as `info/KEY`."
+    )
+
+
 class ClusterConfig(Section):
     address: None = Field(default=None, description="Reserved. Runs use one machine, so it must be null.")
 
@@ -126,6 +133,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     http: HttpConfig = HttpConfig()
+    log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
     total_steps: Count = Field(default=1_000_000, description="End after this many env steps, rounded up to a batch.")
     max_time_s: Positive | None = Field(default=None, description="End after this long, counted per invocation.")

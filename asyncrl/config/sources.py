@@ -60,15 +60,18 @@ def from_text(text: str) -> Settings:
 def from_words(words: Iterable[str]) -> Settings:
     settings: Settings = {}
     for word in words:
-        key, equals, text = word.partition("=")
-        if not equals or not all(key.split(".")):
-            raise ConfigError(f"{word!r} is not a setting. Write key=value, such as algo.lr=3e-4.")
-        try:
-            value = YAML(typ="safe", pure=True).load(text)
-        except (YAMLError, ValueError) as error:
-            raise ConfigError(f"The value of {key} is not valid YAML:\n{error}") from None
-        settings = merge(settings, nest(key, value))
+        settings = merge(settings, nest(*split_word(word)))
     return anchored(settings, Path.cwd())
+
+
+def split_word(word: str) -> tuple[str, Any]:
+    key, equals, text = word.partition("=")
+    if not equals or not all(key.split(".")):
+        raise ConfigError(f"{word!r} is not a setting. Write key=value, such as algo.lr=3e-4.")
+    try:
+        return key, YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError) as error:
+        raise ConfigError(f"The value of {key} is not valid YAML:\n{error}") from None
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Settings:

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
+from urllib.parse import quote
 
 from asyncrl.display import text
 from asyncrl.display.screens import Lines, Panel
@@ -70,7 +71,10 @@ async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
 
     run.listen(on_event)
     printer.start()
-    printer.put(f"Run directory: {text.typed_path(str(run.dir))}" + (f"\nStatus: {run.url}/status" if run.url else ""))
+    printer.put(f"Run directory: {text.typed_path(str(run.dir))}")
+    if run.url and run.token:  # a log may be read by others, so the token goes to a terminal only
+        token = quote(run.token, safe="") if sys.stderr.isatty() else "TOKEN (from http.json)"
+        printer.put(f"Dashboard: {run.url}/#token={token}")
     refreshing = asyncio.create_task(refresh())
     try:
         yield

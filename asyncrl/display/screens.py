@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, TextIO
 
-from asyncrl.display.text import duration, number, printable, worker_states
+from asyncrl.display.text import duration, limit, number, printable, worker_states
 
 
 class Lines:
@@ -72,6 +72,8 @@ class Panel:
         grid.add_row("return", f"{number(status['return_mean'])} ({status['episodes']:,} episodes)")
         grid.add_row("workers", f"{worker_states(status)}; {status['restarts']} restarts")
         grid.add_row("waiting for", status["waiting_for"] or "-")
+        if status["bottleneck"]:
+            grid.add_row("limited by", limit(status["bottleneck"]))
         self._live.update(grid, refresh=True)
 
     def close(self) -> None:

@@ -52,6 +52,13 @@ def worker_states(status: dict[str, Any]) -> str:
     return ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states))) or "none yet"
 
 
+def limit(split: dict[str, Any]) -> str:
+    return (
+        f"{split['limit']} (workers {split['workers_in_envs']:.0%} in envs, {split['workers_in_inference']:.0%} in "
+        f"inference; learner {split['learner_busy']:.0%} busy)"
+    )
+
+
 def event_text(event: dict[str, Any]) -> str | None:
     """What to tell a person about an event, if anything."""
     name, count = event["event"], event.get("count", 1)
@@ -137,6 +144,8 @@ def overview(status: dict[str, Any]) -> str:
         rows.append(("left", duration(status["eta_s"])))
     if status.get("waiting_for"):
         rows.append(("waiting for", status["waiting_for"]))
+    if split := status.get("bottleneck"):
+        rows += [("limited by", limit(split)), ("", split["advice"])]
     if status.get("checkpoint"):
         rows.append(("checkpoint", f"step {status['checkpoint']['steps']:,}"))
     children = [(f"worker {worker['id']}", worker) for worker in status["workers"]]

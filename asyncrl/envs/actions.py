@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,7 @@ class ActionDecoder:
     def __init__(self, spaces: Spaces) -> None:
         self._tree, self._continuous = spaces.action, spaces.continuous
         self._nested = "items" in spaces.action.description
-        self._parts: list[Callable[[Array], list[Any]]] = []
-        offsets = {False: 0, True: len(spaces.choices)}
-        for leaf in spaces.action.leaves:
-            is_box = leaf.kind == "Box"
-            columns = slice(offsets[is_box], offsets[is_box] + leaf.size)
-            offsets[is_box] = columns.stop
-            self._parts.append((_numbers if is_box else _choices)(leaf, columns))
+        self._parts = [(_numbers if x.kind == "Box" else _choices)(x, columns) for x, columns in raw_columns(spaces)]
 
     def __call__(self, raw: Array) -> list[Any]:
         if self._continuous and not math.isfinite(np.vdot(raw, raw)):
@@ -51,6 +45,27 @@ def is_bounded(leaf: Leaf) -> Array:
     return bounded.ravel()
 
 
+def raw_columns(spaces: Spaces) -> Iterator[tuple[Leaf, slice]]:
+    """Each leaf of the action, with its place in a raw sample."""
+    offsets = {False: 0, True: len(spaces.choices)}
+    for leaf in spaces.action.leaves:
+        is_box = leaf.kind == "Box"
+        yield leaf, slice(offsets[is_box], offsets[is_box] + leaf.size)
+        offsets[is_box] += leaf.size
+
+
+def box_mapping(leaf: Leaf) -> list[Array]:
+    """low, high, scale and centre, for `clip(raw * scale + centre, low, high)`.
+
+    -1 and 1 are the bounds. With one bound, 0 lies a unit inside it; with none, a sample is the action.
+    """
+    low, high = (bound.astype(np.float64).ravel() for bound in (leaf.low, leaf.high))
+    near_low, near_high, bounded = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300), is_bounded(leaf)
+    scale = np.where(bounded, (near_high - near_low) / 2, 1.0)
+    centre = np.where(bounded, near_low + scale, np.minimum(np.maximum(0.0, near_low + 1), near_high - 1))
+    return [part.astype(np.float32 if leaf.dtype == np.float32 else np.float64) for part in (low, high, scale, centre)]
+
+
 def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
     if leaf.kind == "Discrete":
         start = int(leaf.low)
@@ -59,17 +74,8 @@ def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
 
 
 def _numbers(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
-    """-1 and 1 are the bounds. With one bound, 0 lies a unit inside it; with none, a sample is the action."""
-    low: Array = leaf.low.astype(np.float64).ravel()
-    high: Array = leaf.high.astype(np.float64).ravel()
-    near_low, near_high = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300)
-    bounded = is_bounded(leaf)
-    scale = np.where(bounded, (near_high - near_low) / 2, 1.0)
-    centre = np.where(bounded, near_low + scale, np.minimum(np.maximum(0.0, near_low + 1), near_high - 1))
-    whole = leaf.dtype.kind != "f"
-    stretched, shape = bool((scale != 1).any() or centre.any()), (-1, *leaf.shape)
-    if leaf.dtype == np.float32:  # the usual case needs no conversion
-        low, high, scale, centre = (part.astype(np.float32) for part in (low, high, scale, centre))
+    low, high, scale, centre = box_mapping(leaf)
+    whole, stretched, shape = leaf.dtype.kind != "f", bool((scale != 1).any() or centre.any()), (-1, *leaf.shape)
 
     def decode(raw: Array) -> list[Any]:
         values = np.maximum(raw[:, columns] * scale + centre if stretched else raw[:, columns], low)

@@ -36,6 +36,7 @@ class Built:
     coroutine: bool
     step_limit: int | None
     has_limit: bool
+    info_keys: tuple[str, ...] = ()
 
 
 class EnvMaker:
@@ -43,7 +44,7 @@ class EnvMaker:
         source, self._kwargs, wrappers = pickle.loads(recipe.payload)
         self._source = _resolve(source) if isinstance(source, str) else source
         self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
-        self._limit = recipe.max_episode_steps
+        self._recipe, self._limit = recipe, recipe.max_episode_steps
         self.known_coroutine = _is_coroutine(self._source)
 
     def create(self, index: int) -> Any:
@@ -71,13 +72,19 @@ class EnvMaker:
         _check_interface(env)
         timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
         emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames
-        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator)
+        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator, self._recipe.info_keys)
 
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
+        arguments, parameters = dict(self._kwargs), set[str]()
         with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
-            if "env_index" in inspect.signature(factory).parameters:
-                return {**self._kwargs, "env_index": index}
-        return dict(self._kwargs)
+            parameters = set(inspect.signature(factory).parameters)
+        if "env_index" in parameters:
+            arguments["env_index"] = index
+        if self._recipe.render:
+            modes = getattr(factory, "metadata", {}).get("render_modes")
+            if ("rgb_array" in modes) if modes else "render_mode" in parameters:
+                arguments["render_mode"] = "rgb_array"
+        return arguments
 
 
 def seed_globals(seed: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -28,7 +29,7 @@ class CheckedEnv:
 
     def __init__(self, built: Built, index: int, incarnation: int, first_reset: Any) -> None:
         self.env, self.index, self.incarnation = built.env, index, incarnation
-        self._limit = built.step_limit
+        self._limit, self.info_keys = built.step_limit, built.info_keys
         self.steps = 0
         self.total_reward = 0.0
         self.spaces: Spaces = describe_env(self.env, *self._unpack_reset(first_reset))
@@ -73,7 +74,16 @@ class CheckedEnv:
         except BadData as error:
             self.refuse(str(error))
         self.total_reward += reward
+        self._info = info
         return reward, terminated, truncated
+
+    def info_values(self) -> list[float]:
+        """The last step's numbers under `log.info_keys`. Anything else is NaN, and is left out of the means."""
+        values = [math.nan] * len(self.info_keys)
+        for i, key in enumerate(self.info_keys):
+            with contextlib.suppress(BadData, LookupError, TypeError):
+                values[i] = _number(self._info[key], key)
+        return values
 
     def require(self, expected: Spaces) -> None:
         if differences := self.spaces.differences(expected):

@@ -9,7 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal
 
-Kind = Literal["exception", "config", "bad_data", "crash", "hang", "memory", "non_finite", "disk", "stall", "killed"]
+Kind = Literal[
+    "exception", "config", "bad_data", "crash", "hang", "memory", "non_finite", "disk", "stall", "killed", "requested"
+]
 
 
 class Phase(IntEnum):
@@ -27,6 +29,7 @@ class Phase(IntEnum):
     UPDATE = 9
     SAVE = 10
     LOOP = 11
+    RENDER = 12
 
     @property
     def label(self) -> str:
@@ -49,6 +52,7 @@ _LABELS = {
     Phase.MODEL: "the model's constructor",
     Phase.UPDATE: "an update",
     Phase.SAVE: "a checkpoint",
+    Phase.RENDER: "env.render()",
     Phase.LOOP: "its event loop",
 }
 

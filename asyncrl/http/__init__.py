@@ -1,1 +1,5 @@
-"""The HTTP front end."""
+"""The HTTP front end. `routes` mounts it in an aiohttp application of the host's."""
+
+from asyncrl.http.table import routes
+
+__all__ = ["routes"]

@@ -8,6 +8,7 @@ import os
 import signal
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,14 @@ class Learner(Service):
             _restore(self._algorithm, config, checkpoint)
         self._before = _copied(self._algorithm.state_dict())
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
-        shapes = Shapes(spaces.obs_specs, model.action_size, model.behaviour_size, model.state_size, weights)
+        shapes = Shapes(
+            spaces.obs_specs,
+            model.action_size,
+            model.behaviour_size,
+            model.state_size,
+            weights,
+            len(config.log.info_keys),
+        )
         self.pulse.enter(Phase.UPDATE)
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
         self._undo()
@@ -87,6 +95,11 @@ class Learner(Service):
     def attach(self, segment: Segment, plan: ArenaPlan) -> int:
         self._arena = plan.open(segment.map())
         return self._arena.weights.publish(self._arrays())
+
+    def retune(self, values: dict[str, Any]) -> None:
+        algorithm = self._algorithm
+        algorithm.config = algorithm.config.updated(values)
+        algorithm.settings = algorithm.config.algo
 
     def update(self, columns: list[int]) -> Updated:
         self.pulse.proceed(Phase.UPDATE)
@@ -112,6 +125,7 @@ class Learner(Service):
         if learned is None:
             return Updated(self._progress, self._arena.weights.latest, {})
         metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
+        metrics |= {f"info/{key}": fmean(values) for key, values in self._progress.infos.items()}
         return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics)
 
     def save(self, folder: Path, name: str | None, keep: int, meta: dict[str, Any]) -> tuple[Path, Progress] | Fault:
@@ -163,6 +177,8 @@ class Learner(Service):
             every_env_finished=before.every_env_finished or bool(self._finished.all()),
         )
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
+        for key, values in zip(self._algorithm.config.log.info_keys, batch.episode_infos[ended].T, strict=True):
+            self._progress.add_info(key, values.tolist())
 
 
 def _copied(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

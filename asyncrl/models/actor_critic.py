@@ -71,7 +71,7 @@ class ActorCritic(Model):
         actions = distribution.sample(noise)
         if memory is not None:
             last_action = [head.encode(actions)] if self._previous_size else []
-            state = torch.cat([core, *last_action, core.new_zeros(len(core), 1)], 1)
+            state = torch.cat([core, *last_action, core.new_zeros(core.shape[0], 1)], 1)
         return actions, distribution.pack(), state
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor]:

@@ -68,8 +68,8 @@ class Choices(Part):
         self.size, self.summary = (leaf.size * _EMBEDDING, "embedding") if self.table else (self._codes, "one-hot")
 
     def prepare(self, x: Tensor) -> Tensor:
-        codes = x.reshape(len(x), len(self.offsets)).long() + self.offsets
-        return codes if self.table else torch.zeros(len(x), self._codes, device=x.device).scatter_(1, codes, 1.0)
+        codes = x.reshape(x.shape[0], len(self.offsets)).long() + self.offsets
+        return codes if self.table else torch.zeros(x.shape[0], self._codes, device=x.device).scatter_(1, codes, 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.table(x).flatten(1) if self.table else x
@@ -124,7 +124,7 @@ class Image(Part):
         return torch.relu_(self.linear(maps.permute(0, 2, 3, 1).flatten(1)))
 
     def _channels_last(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), *self._layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
+        return x.reshape(x.shape[0], *self._layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
 
 
 class Encoder(nn.Module):

@@ -33,7 +33,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tensors, activation = self._tensors, self._activation
-        if x.shape[0] >= _MANY_ROWS and x.is_cpu and activation is torch.tanh_:
+        if isinstance(rows := x.shape[0], int) and rows >= _MANY_ROWS and x.is_cpu and activation is torch.tanh_:
             tensors, activation = _for_sigmoid(tensors), torch.sigmoid_
         for weight, bias in tensors[:-1]:
             x = activation(F.linear(x, weight, bias))

@@ -31,6 +31,12 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def code_in(settings: dict[str, Any]) -> list[str]:
+    """What building the model from these stored settings would import."""
+    names = (settings["algo"]["name"], settings["model"]["encoder"])
+    return [name for i, name in enumerate(names) if name is not None and (i or name not in BUILT_IN)]
+
+
 class Policy:
     """Acts for one env: raw observations in, actions that the env accepts out."""
 
@@ -39,9 +45,7 @@ class Policy:
     ) -> None:
         saved = from_text(checkpoint.meta["config"])
         algo, model = saved["algo"], {**saved["model"], "encoder": encoder or saved["model"]["encoder"]}
-        named = [] if algo["name"] in BUILT_IN else [algo["name"]]
-        named += [model["encoder"]] if encoder is None and model["encoder"] is not None else []
-        if named and not trust_code:
+        if not trust_code and (named := [name for name in code_in(saved) if not encoder or name == algo["name"]]):
             raise CheckpointError(
                 f"{checkpoint.path} uses {' and '.join(map(str, named))}, and loading it would run that code. "
                 "If you trust it, pass trust_code=True."
@@ -51,9 +55,9 @@ class Policy:
         self._as_env = [int(config.env.count) // 2]  # where envs explore differently, sample as the middle one does
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
-            self._model = kind.build_model(config, self.spaces).eval().requires_grad_(False)
+            self.model = kind.build_model(config, self.spaces).eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
-        self._model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
+        self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
         self._rows = self.spaces.new_rows(1)
         self._generator = torch.Generator()
@@ -62,7 +66,7 @@ class Policy:
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it clears the memory. A seed makes sampled actions repeat."""
-        self._state = torch.zeros(1, self._model.state_size)
+        self._state = torch.zeros(1, self.model.state_size)
         if seed is not None:
             self._generator.manual_seed(seed)
 
@@ -89,8 +93,8 @@ class Policy:
 
     def act_on_rows(self, rows: list[Array], sample: bool, reward: float) -> Any:
         """`act`, for an observation that has been checked and laid out as rollouts store it."""
-        if self._model.state_size:
+        if self.model.state_size:
             self._state[0, -1] = float(reward)
-        noise = self._model.noise(1, self._generator) if sample else None
-        actions, _, self._state = self._model.act([to_tensor(leaf) for leaf in rows], self._state, noise, self._as_env)
+        noise = self.model.noise(1, self._generator) if sample else None
+        actions, _, self._state = self.model.act([to_tensor(leaf) for leaf in rows], self._state, noise, self._as_env)
         return self._decode(actions.numpy())[0]

@@ -74,7 +74,7 @@ class RestartBudget:
     """Allows `most` restarts within any `window_s`, and never a third fault in a row with no work between."""
 
     def __init__(self, most: int, window_s: float, backoff_s: float, section: str) -> None:
-        self._most, self._window_s, self._backoff_s, self._section = most, window_s, backoff_s, section
+        self.most, self._window_s, self._backoff_s, self._section = most, window_s, backoff_s, section
         self._recent: deque[tuple[float, Fault]] = deque()
         self._in_a_row: list[Fault] = []
         self._ever_worked = False
@@ -92,10 +92,8 @@ class RestartBudget:
             self._recent.popleft()
         if len(self._in_a_row) >= MOST_IN_A_ROW:
             return GiveUp(self._in_a_row[0], f"it failed {MOST_IN_A_ROW} times in a row with no work done between")
-        if len(self._recent) > self._most:
-            return GiveUp(
-                self._recent[0][1], f"its restarts are used up ({self._section}.max_restarts is {self._most})"
-            )
+        if len(self._recent) > self.most:
+            return GiveUp(self._recent[0][1], f"its restarts are used up ({self._section}.max_restarts is {self.most})")
         if len(self._in_a_row) == 1:
             return Restart(0.05)
         # Before the last try, give a server that used to answer time to come back.

@@ -25,6 +25,7 @@ class Shapes:
     behaviour: int
     state: int
     weights: dict[str, ArraySpec]
+    info: int = 0
 
 
 @dataclass
@@ -54,6 +55,8 @@ class Rollout(Generic[A]):
     """[T, B]: the episode's total reward, where one ended."""
     episode_lengths: A
     """[T, B]: likewise."""
+    episode_infos: A
+    """[T, B, I]: likewise the numbers under `log.info_keys`, or NaN."""
     state: A
     """[B, S]: the policy's memory before row 0."""
     envs: A
@@ -82,6 +85,7 @@ def allocate(shapes: Shapes, steps: int, columns: int, new: Allocate = np.zeros)
         final_obs=[new((*grid, *shape), dtype) for shape, dtype in shapes.obs],
         episode_returns=new(grid, "float64"),
         episode_lengths=new(grid, "int64"),
+        episode_infos=new((*grid, shapes.info), "float64"),
         state=new((columns, shapes.state), "float32"),
         envs=new((columns,), "int64"),
         incarnations=new((columns,), "int64"),

@@ -36,6 +36,8 @@ class EnvRecipe:
 
     payload: bytes
     max_episode_steps: int | None
+    info_keys: tuple[str, ...] = ()
+    render: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,16 @@ class Progress:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     every_env_finished: bool = False
+    infos: dict[str, list[float]] = field(default_factory=dict)
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.episodes += len(returns)
         self.returns = (self.returns + returns)[-RECENT_EPISODES:]
         self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
+
+    def add_info(self, key: str, values: list[float]) -> None:
+        if finite := [value for value in values if abs(value) < 1e300]:
+            self.infos = {**self.infos, key: (self.infos.get(key, []) + finite)[-RECENT_EPISODES:]}
 
     @property
     def return_mean(self) -> float | None:

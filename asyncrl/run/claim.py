@@ -8,11 +8,11 @@ import re
 import secrets
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from asyncrl import checkpoints
+from asyncrl import checkpoints, extras
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.config import Config
 from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
@@ -23,7 +23,7 @@ from asyncrl.process.system import try_lock
 from asyncrl.run import stored
 
 _OURS = (stored.CONFIG, stored.METRICS, stored.EVENTS, stored.STATUS, stored.SUMMARY, stored.HTTP, stored.RECORD)
-_OUR_FOLDERS = (stored.LOGS, checkpoints.FOLDER)
+_OUR_FOLDERS = (stored.LOGS, checkpoints.FOLDER, stored.TENSORBOARD)
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Claim:
     invocation: int = 0
     checkpoint: Checkpoint | None = None
     damaged: dict[Path, str] | None = None
+    #: The keys that were changed while the run was live, each with the value that it had before.
+    replaced: dict[str, Any] = field(default_factory=dict)
 
     def discard(self) -> None:
         """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
@@ -59,7 +61,7 @@ def claim(settings: Settings, folder: Path | None, *, resume: bool) -> Claim:
             return _reclaim(settings, folder, resume)
         if resume and "env" not in settings:
             raise ConfigError(f"{folder} holds no run to resume. Name an env or a config file to start one there.")
-        config = _seeded(validate(settings))
+        config = _completed(validate(settings))
         folder, created = _create(folder, config)
         lock = _lock(folder)
     except OSError as error:
@@ -88,9 +90,10 @@ def _reclaim(settings: Settings, folder: Path, resume: bool) -> Claim:
         saved = {} if starts_over else _saved_settings(folder, record["chosen"], checkpoint)
         if settings.get("seed", 0) is None:
             del settings["seed"]
-        config = _seeded(validate(merge(saved, settings)))
+        replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
+        config = _completed(validate(merge(saved, settings)))
         on_error.pop_all()
-    return Claim(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged)
+    return Claim(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
 
 
 def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
@@ -106,7 +109,23 @@ def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint
     return saved
 
 
-def _seeded(config: Config) -> Config:
+def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str, Any]:
+    """A requeued job repeats its first command, which must not undo what was changed since. A new value does."""
+    kept = {}
+    for key, before in replaced.items():
+        section, _, name = key.rpartition(".")
+        given = settings.get(section) if section else settings
+        if not isinstance(given, dict) or name not in given:
+            kept[key] = before
+        elif "env" in settings and given[name] in (before, "auto"):
+            kept[key] = before
+            del given[name]
+    return kept
+
+
+def _completed(config: Config) -> Config:
+    if config.log.tensorboard:
+        extras.require("tensorboard")
     return config if config.seed is not None else config.updated({"seed": secrets.randbits(31)})
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -21,6 +22,7 @@ from asyncrl.run import stored
 from asyncrl.run.claim import Claim
 from asyncrl.run.context import Context
 from asyncrl.run.events import Event
+from asyncrl.run.history import History
 
 T = TypeVar("T")
 SET_ASIDE = "metrics.set-aside.jsonl"
@@ -36,6 +38,9 @@ class RunDirectory:
         self._damaged = claim.damaged or {}
         self._lines: defaultdict[str, list[str]] = defaultdict(list)
         self._failing: set[str] = set()
+        self.history = History()
+        self._plotted: list[Event] = []
+        self._plot_file = f"{stored.TENSORBOARD}/events.out.tfevents.{int(time.time())}.{claim.invocation}"
         context.events.listeners.append(self._note)
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
@@ -51,10 +56,10 @@ class RunDirectory:
 
     async def record(self, chosen: dict[str, Any]) -> None:
         """Store the settings. `chosen` are those that `auto` picked for this invocation alone."""
-        await self.write_json(
-            stored.RECORD, {"format": stored.FORMAT, "invocation": self.claim.invocation, "chosen": chosen}
-        )
-        await self.write(stored.CONFIG, to_yaml(self._context.config.filled(chosen)))
+        config, claim = self._context.config.filled(chosen), self.claim
+        record = {"format": stored.FORMAT, "invocation": claim.invocation, "chosen": chosen, "replaced": claim.replaced}
+        await self.write_json(stored.RECORD, record)
+        await self.write(stored.CONFIG, await self.blocking(to_yaml, config))
 
     async def write(self, name: str, text: str, *, sync: bool = True, mode: int = 0o666) -> None:
         def replace(path: Path) -> None:
@@ -73,6 +78,9 @@ class RunDirectory:
         """Write out the events, the metrics and the children's output."""
         lines, self._lines, redact = self._lines, defaultdict(list), self._context.events.redact
         writes = [self._attempt(name, append, "".join(rows).encode()) for name, rows in lines.items()]
+        if self._plotted:
+            writes.append(self._attempt(self._plot_file, _plot, self._plotted))
+            self._plotted = []
         for who, buffered in self._context.nursery.outputs.items():
             if data := buffered.take():
                 name = f"{stored.LOGS}/{who.removeprefix('the ').replace(' ', '-')}.log"
@@ -92,9 +100,13 @@ class RunDirectory:
             await self._attempt(str(path), lambda path: path.replace(path.with_suffix(".damaged")))
         await self.flush()
         await self._attempt(stored.METRICS, _cut_metrics, steps)
+        self.history = await self.blocking(History.read, self.path / stored.METRICS)
 
     def _note(self, event: Event) -> None:
+        if self._context.config.log.tensorboard and event["event"] in ("started", "restored", "update", "evaluation"):
+            self._plotted.append(event)
         if event["event"] == "update":
+            self.history.add(event)
             self._lines[stored.METRICS].append(json.dumps({k: v for k, v in event.items() if k != "event"}) + "\n")
         else:
             self._lines[stored.EVENTS].append(json.dumps(event) + "\n")
@@ -108,6 +120,12 @@ class RunDirectory:
                 self._failing.add(name)
                 reason, outcome = error.strerror or str(error), f"{self.path / name} is out of date."
                 self._context.events.fault(Fault("disk", "could not write to its directory", reason, outcome=outcome))
+
+
+def _plot(path: Path, events: list[Event]) -> None:
+    from asyncrl.run.tensorboard import append_events
+
+    append_events(path, events)
 
 
 def _cut_metrics(path: Path, steps: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -21,6 +22,7 @@ class _Job:
     checkpoint: Checkpoint
     count: int
     sample: bool
+    video: Path | None
     episodes: list[Episode] = field(default_factory=list)
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -34,8 +36,10 @@ class EvaluatorSeat(EnvSeat):
         self._job: _Job | None = None
         self._has_job = asyncio.Event()
 
-    async def evaluate(self, checkpoint: Checkpoint, count: int, *, sample: bool = False) -> dict[str, Any]:
-        self._job = job = _Job(checkpoint, count, sample)
+    async def evaluate(
+        self, checkpoint: Checkpoint, count: int, *, sample: bool = False, video: Path | None = None
+    ) -> dict[str, Any]:
+        self._job = job = _Job(checkpoint, count, sample, video)
         self._has_job.set()
         await job.done.wait()
         returns = [episode.total_reward for episode in job.episodes]
@@ -60,7 +64,8 @@ class EvaluatorSeat(EnvSeat):
             await child.call("load", job.checkpoint, config.model.encoder)
             while len(job.episodes) < job.count:
                 seed = int(seeds.at(len(job.episodes)))
-                job.episodes.append(await child.call("play", seed, job.sample, config.eval.max_episode_steps))
+                video = None if job.episodes else job.video
+                job.episodes.append(await child.call("play", seed, job.sample, config.eval.max_episode_steps, video))
                 self.budget.worked()
             self._has_job.clear()
             job.done.set()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.checkpoints import Checkpoint
+from asyncrl.config import Config
 from asyncrl.config.stored import to_yaml
 from asyncrl.errors import Fault, RunFailed
 from asyncrl.process.child import Child, ChildFault
@@ -42,6 +43,7 @@ class LearnerSeat(Seat):
         self.metrics: dict[str, float] = {}
         self.saved: tuple[Path, int] | None = None
         self._non_finite: list[Fault] = []
+        self._tuned: tuple[Child, Config] | None = None
         if directory.checkpoint:
             self.progress = Progress(**directory.checkpoint.meta["progress"])
             self.saved = directory.checkpoint.path, self.progress.steps
@@ -69,6 +71,11 @@ class LearnerSeat(Seat):
         """Learn from a batch. If the learner is lost meanwhile, so is the batch."""
         child = await self._ready_child()
         self.state = "learning"
+        config = self.context.config
+        if not self._tuned or self._tuned[0] is not child or self._tuned[1] is not config:
+            self._tuned = child, config
+            keys = [key for key in ("algo.lr", "algo.entropy_weight") if hasattr(config.algo, key.partition(".")[2])]
+            await self._outcome(child, child.call("retune", {key: config.get(key) for key in (*keys, "total_steps")}))
         future = child.call("update", columns)
         future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
         await self._outcome(child, asyncio.shield(future))
@@ -81,7 +88,7 @@ class LearnerSeat(Seat):
         """Write a checkpoint. Returns its path, the fault that prevented it, or None if the learner was lost."""
         child, config = await self._ready_child(), self.context.config
         await self._directory.flush()  # so that the metrics reach at least as far as the checkpoint
-        meta = {**meta, "config": to_yaml(config)}
+        meta = {**meta, "config": await self._directory.blocking(to_yaml, config)}
         call = child.call("save", self._directory.checkpoints, name, config.checkpoint.keep, meta)
         if (saved := await self._outcome(child, call)) is None:
             return None

@@ -7,13 +7,15 @@ import os
 import shlex
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from asyncrl import checkpoints
 from asyncrl.config import Config
+from asyncrl.config.live import changed
 from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
 from asyncrl.process.serve import fault_from
 from asyncrl.run import stored, watchdog
@@ -80,6 +82,15 @@ class Run:
 
         A reader that falls far behind misses the oldest; it never slows the run.
         """
+        async with aclosing(self.follow()) as stream:
+            async for event in stream:
+                if event["event"] in ENDED:
+                    await self._done.wait()
+                    self.failure_seen = True
+                yield event
+
+    async def follow(self) -> AsyncGenerator[Event, None]:
+        """`events`, for asyncrl's own front ends."""
         backlog, arrived = deque(self._past, _EVENT_BACKLOG), asyncio.Event()
 
         def listener(event: Event) -> None:
@@ -90,13 +101,9 @@ class Run:
         try:
             while True:
                 while backlog:
-                    event = backlog.popleft()
+                    yield (event := backlog.popleft())
                     if event["event"] in ENDED:
-                        await self._done.wait()
-                        self.failure_seen = True
-                        yield event
                         return
-                    yield event
                 arrived.clear()
                 await arrived.wait()
         finally:
@@ -126,6 +133,35 @@ class Run:
 
     async def unpause(self) -> None:
         self._set_paused(False)
+
+    async def set(self, values: Mapping[str, float | None]) -> dict[str, Any]:
+        """Change settings by dotted key, all or none, and return their new values. They survive a resume."""
+        self._require_live()
+        while self._training.slots is None:  # until then `auto` is unresolved, and a resumed directory untouched
+            await asyncio.sleep(0.05)
+            self._require_live()
+        before, self._context.config = self.config, changed(self.config, values)
+        for key in values:
+            self._directory.claim.replaced.setdefault(key, before.get(key))
+        now = {key: self.config.get(key) for key in values}
+        message = "; ".join(f"{key} was {before.get(key)} and is now {value}" for key, value in now.items())
+        self._context.events.emit("config", f"{message}.", values=now)
+        await asyncio.shield(self._training.store_settings())
+        return now
+
+    async def restart_worker(self, number: int) -> None:
+        """Have a worker closed and replaced. That is no fault, and spends none of its restarts."""
+        self._require_live()
+        if not 0 <= number < len(seats := self._training.pool.seats):
+            raise IndexError(f"There is no worker {number}.")
+        if seats[number].state not in ("waiting", "collecting"):
+            raise NotRunning(f"Worker {number} is {seats[number].state}.")
+        seats[number].replace_on_request()
+        self._context.events.emit("worker_restart", f"Worker {number} is being replaced on request.", worker=number)
+
+    def history(self) -> dict[str, list[Any]]:
+        """Steps, time, return and speed over the whole run, at up to a thousand of its updates."""
+        return self._directory.history.columns()
 
     async def checkpoint(self) -> Path:
         """Write a checkpoint as soon as the learner is free, and return its path."""

@@ -34,6 +34,10 @@ class Seat(ABC):
     async def work(self, child: Child) -> None:
         """Use a fresh child for as long as it lasts."""
 
+    @property
+    def most_restarts(self) -> int:
+        return self.context.config.learner.max_restarts
+
     def deadline(self, phase: Phase) -> Deadline:
         config = self.context.config
         if phase == Phase.BOOT:  # our own imports, which a short deadline for the env is not meant to cut
@@ -76,6 +80,9 @@ class Seat(ABC):
             raise RunFailed(fault)
         if fault.kind == "exception" and fault.phase in (Phase.MODEL, Phase.POLICY, Phase.UPDATE, Phase.SAVE):
             raise RunFailed(model_error(fault))
+        if fault.kind == "requested":
+            return 0.0
+        self.budget.most = self.most_restarts
         verdict = self.budget.record(time.monotonic(), fault)
         if isinstance(verdict, GiveUp):
             raise RunFailed(self.explain(verdict.conclude(fault, self.name)))
@@ -91,6 +98,10 @@ class EnvSeat(Seat):
         workers = context.config.workers
         budget = RestartBudget(workers.max_restarts, workers.restart_window_s, workers.restart_backoff_s, "workers")
         super().__init__(context, name, service, budget)
+
+    @property
+    def most_restarts(self) -> int:
+        return self.context.config.workers.max_restarts
 
     def deadline(self, phase: Phase) -> Deadline:
         workers = self.context.config.workers

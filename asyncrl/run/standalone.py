@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from asyncrl import checkpoints
+from asyncrl import checkpoints, extras
 from asyncrl.config.sources import Settings, from_text, merge
 from asyncrl.config.validate import validate
 from asyncrl.errors import ConfigError, RunFailed
@@ -21,13 +22,17 @@ T = TypeVar("T")
 
 
 async def evaluate(
-    path: Path, settings: Settings, *, best: bool, sample: bool, listener: Callable[[Event], None]
+    path: Path, settings: Settings, *, best: bool, sample: bool, video: Path | None, listener: Callable[[Event], None]
 ) -> dict[str, Any]:
     """Play `eval.episodes` episodes with a checkpoint, on its run's env under any new `settings`."""
+    if video:
+        extras.require("video")
+        if (video := video.absolute()).suffix not in (".mp4", ".webm", ".gif") or not video.parent.is_dir():
+            raise ConfigError(f"{video} should end in .mp4, .webm or .gif, and be in a folder that exists.")
     checkpoint, damaged = checkpoints.find(path, best=best)
     config = validate(merge(from_text(checkpoint.meta["config"]), settings))
     context = Context.create(config, 0)
-    events = context.events
+    context.recipe, events = replace(context.recipe, render=bool(video)), context.events
     events.listeners.append(listener)
     for problem in damaged.values():
         events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")
@@ -36,7 +41,7 @@ async def evaluate(
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
     seat = EvaluatorSeat(context, int(config.env.count) + 1 if path.is_dir() and is_live(path) else 0)
-    result = await serve_alone(seat, seat.evaluate(checkpoint, config.eval.episodes, sample=sample))
+    result = await serve_alone(seat, seat.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
     steps = checkpoint.meta["progress"]["steps"]
     return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": seat.restarts}
 

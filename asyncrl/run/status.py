@@ -10,6 +10,7 @@ from asyncrl.errors import Fault
 from asyncrl.run.training import Training
 
 ENDED = ("finished", "stopped", "failed")
+STATES = ("starting", "running", "paused", "stopping", *ENDED)
 
 
 def snapshot(
@@ -40,6 +41,7 @@ def snapshot(
         "return_mean": progress.return_mean,
         "length_mean": progress.length_mean,
         "metrics": dict(learner.metrics),
+        "bottleneck": training.time_split.verdict(config),
         "evaluation": best and best.last,
         "checkpoint": learner.saved and {"path": str(learner.saved[0]), "steps": learner.saved[1]},
         "restarts": training.context.events.restarts,

@@ -14,6 +14,7 @@ from asyncrl.process.system import try_lock
 FORMAT = 1
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
 STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
+TENSORBOARD = "tensorboard"
 
 
 class Unreachable(Exception):

@@ -11,6 +11,7 @@ from asyncrl.errors import Fault, RunFailed
 from asyncrl.rollout.messages import Updated
 from asyncrl.run import stored
 from asyncrl.run.best import BestKeeper
+from asyncrl.run.bottleneck import TimeSplit
 from asyncrl.run.clock import Clock
 from asyncrl.run.context import Context
 from asyncrl.run.directory import RunDirectory
@@ -41,6 +42,7 @@ class Training:
         self.slots: Slots | None = None
         self.paused = False
         self.serves_http = False
+        self.time_split = TimeSplit()
 
     @property
     def seats(self) -> list[Seat]:
@@ -56,6 +58,7 @@ class Training:
             await self._begin(slots)
             tasks.create_task(watch_for_stall(self.context, self.seats, self.waiting_for))
             tasks.create_task(self._save_regularly())
+            tasks.create_task(self._sample_time())
             if self.best:
                 tasks.create_task(self.best.evaluator.keep())
                 tasks.create_task(self.best.evaluate_regularly(self._meta))
@@ -135,6 +138,14 @@ class Training:
         while (limit := self.context.config.max_time_s) is None or time.monotonic() - self.clock.started < limit:
             await asyncio.sleep(_TICK_S)
         raise Finished("max_time_s")
+
+    async def _sample_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S / 2)
+            if not self.paused:
+                working = (seat.child if seat.state == "collecting" else None for seat in self.pool.seats)
+                phases = [child.pulse.read().phase if child else None for child in working]
+                self.time_split.sample(phases, self.learner.state == "learning")
 
     async def _save_regularly(self) -> None:
         last = time.monotonic()

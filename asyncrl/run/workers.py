@@ -82,11 +82,15 @@ class WorkerSeat(EnvSeat):
             self.state = "waiting"
             grant = await child.during(orders.slots.acquire(self.number))
             self.state = "collecting"
-            while not self._report(child, await child.during(child.call("collect", *grant))):
+            while not self._report(child, await child.during(child.call("collect", *grant, self._rules()))):
                 pass
             orders.slots.fill(self.number)
             self.steps += orders.arena.steps * len(self.envs)
             self.budget.worked()
+
+    def replace_on_request(self) -> None:
+        if self.child:
+            self.child.dismiss(Fault("requested", "was replaced on request"))
 
     def check_memory(self) -> None:
         limit = self.context.config.workers.max_memory_mb
@@ -121,13 +125,15 @@ class WorkerSeat(EnvSeat):
         placement = await child.during(pool.placement.get())
         await child.call("grow", self.envs, not placement.central)
         orders = await child.during(pool.orders.get())
-        spaces, limits = (await pool.sample.get()).report.spaces, context.config.workers
-        rules = EnvRules(**{name: getattr(limits, name) for name in EnvRules.__annotations__})
+        spaces, rules = (await pool.sample.get()).report.spaces, self._rules()
         job = Assignment(self.envs, spaces, orders.arena, orders.model, orders.in_step, rules)
         await child.call("attach", context.nursery.segment, job)
         while not self._report(child, await child.call("opened")):
             pass
         return orders
+
+    def _rules(self) -> EnvRules:
+        return EnvRules(*(getattr(self.context.config.workers, name) for name in EnvRules.__annotations__))
 
     def _note_envs_alive(self) -> None:
         self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)

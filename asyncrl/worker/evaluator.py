@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from asyncrl.checkpoints import Checkpoint
@@ -11,6 +12,7 @@ from asyncrl.errors import Phase
 from asyncrl.process.serve import Service
 from asyncrl.rollout.messages import EnvRecipe, Episode, Seeds
 from asyncrl.worker.host import EnvHost
+from asyncrl.worker.video import Recorder
 
 
 class Evaluator(Service):
@@ -30,17 +32,23 @@ class Evaluator(Service):
         self._policy = Policy(checkpoint, trust_code=True, encoder=encoder)
         self._env.require(self._policy.spaces)
 
-    def play(self, seed: int, sample: bool, cap: int) -> Episode:
+    def play(self, seed: int, sample: bool, cap: int, video: Path | None) -> Episode:
         """`cap` ends an episode of an env that has no time limit."""
         assert self._host is not None
         host, env, rows = self._host, self._env, self._rows
         seed_globals(seed)
         host.reset(env, rows, seed)
         self._policy.reset(seed)
+        recorder = video and Recorder(host, env.env, video)
         reward, terminated, truncated = 0.0, False, False
         while not (terminated or truncated) and (self._built.has_limit or env.steps < cap):
+            if recorder:
+                recorder.capture()
             self.pulse.proceed(Phase.POLICY)
             reward, terminated, truncated = host.step(env, self._policy.act_on_rows(rows, sample, reward), rows)
+        if recorder:
+            recorder.capture()
+            recorder.finish()
         return Episode(env.total_reward, env.steps, capped=not (terminated or truncated))
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ from asyncrl.process.system import has_descendants
 from asyncrl.process.timing import LONGEST_TICK_S, Deadline, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, allocate, copy_column
-from asyncrl.rollout.messages import Assignment, Collected
+from asyncrl.rollout.messages import Assignment, Collected, EnvRules
 from asyncrl.worker.host import EnvHost
 from asyncrl.worker.lockstep import begin, end_episode
 from asyncrl.worker.remote import Acting
@@ -105,6 +105,9 @@ class InFlight:
         for lane in self._lanes:
             lane.task = self._loop.create_task(self._keep(lane))
 
+    def retune(self, rules: EnvRules) -> None:
+        self._rules = rules
+
     def news(self) -> Collected:
         """Run until there is any. Before the first slot, "full" means that every env is built."""
         self._loop.run_until_complete(self._until_news())
@@ -179,6 +182,7 @@ class InFlight:
             if not (was_open and closed) and has_descendants():
                 # Its simulator may still hold a port, and only replacing the worker is sure to end it.
                 return self._tell(stuck=self._news.stuck or fault)
+            lane.budget.most = self._rules.max_restarts
             verdict = lane.budget.record(time.monotonic(), fault)
             if isinstance(verdict, GiveUp) or fault.kind == "config":
                 fatal = verdict.conclude(fault, f"env {lane.index}") if isinstance(verdict, GiveUp) else fault

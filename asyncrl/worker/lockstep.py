@@ -12,7 +12,7 @@ from asyncrl.errors import Phase
 from asyncrl.process.pulse import ENV, Pulse
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
-from asyncrl.rollout.messages import Collected
+from asyncrl.rollout.messages import Collected, EnvRules
 from asyncrl.worker.remote import Acting
 
 
@@ -58,6 +58,9 @@ class Lockstep:
         self._state = state
         return Collected()
 
+    def retune(self, rules: EnvRules) -> None:
+        """The supervisor holds the deadlines of plain envs."""
+
     def news(self) -> Collected:
         return Collected()
 
@@ -79,6 +82,8 @@ def end_episode(slot: Rollout[Array], t: int, i: int, env: CheckedEnv, terminate
     """Record that step `t` of column `i` ended an episode, before a reset overwrites its observation in `rows`."""
     env.check_values(rows, i)
     slot.episode_returns[t, i], slot.episode_lengths[t, i] = env.total_reward, env.steps
+    if env.info_keys:
+        slot.episode_infos[t, i] = env.info_values()
     if terminated:
         slot.terminated[t, i] = True
     else:

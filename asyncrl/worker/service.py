@@ -15,7 +15,7 @@ from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment
 from asyncrl.rollout.arena import Arena
 from asyncrl.rollout.data import window
-from asyncrl.rollout.messages import Assignment, Collected, EnvRecipe, EnvReport, Seeds, StepTiming
+from asyncrl.rollout.messages import Assignment, Collected, EnvRecipe, EnvReport, EnvRules, Seeds, StepTiming
 from asyncrl.worker.host import EnvHost
 from asyncrl.worker.lockstep import Lockstep
 from asyncrl.worker.probe import RandomPlay
@@ -87,10 +87,11 @@ class Worker(Service):
         assert self._collector is not None
         return self._collector.news()
 
-    def collect(self, first_column: int, version: int | None) -> Collected:
+    def collect(self, first_column: int, version: int | None, rules: EnvRules) -> Collected:
         """Fill a slot, with that version of the weights or else the latest."""
         assert self._collector is not None
         self._actor.pin(version)
+        self._collector.retune(rules)
         return self._collector.fill(window(self._arena.rollouts, first_column, self._width))
 
     def idle(self, channel: socket.socket) -> None:

@@ -1,0 +1,77 @@
+"""The commands that steer a live run, through its HTTP API."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import click
+
+from asyncrl.display import text
+from asyncrl.errors.frames import format_stack
+from asyncrl.run import stored
+
+_DIR = click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+_CHECKPOINT_TIMEOUT_S = 3600
+_STOP_TIMEOUT_S = 30
+
+
+@click.command()
+@_DIR
+def stacks(folder: Path) -> None:
+    """Show where every process of a live run is, also one that is stuck in native code."""
+    click.echo(text.printable("\n".join(map(format_stack, stored.request(folder, "GET", "/stacks")["processes"]))))
+
+
+@click.command()
+@_DIR
+def pause(folder: Path) -> None:
+    """Start no new rollout or update. The envs stay alive."""
+    click.echo(stored.request(folder, "POST", "/pause")["state"])
+
+
+@click.command()
+@_DIR
+def unpause(folder: Path) -> None:
+    """Go on after a pause."""
+    click.echo(stored.request(folder, "POST", "/unpause")["state"])
+
+
+@click.command()
+@_DIR
+def checkpoint(folder: Path) -> None:
+    """Write a checkpoint now, and print its path."""
+    click.echo(stored.request(folder, "POST", "/checkpoint", timeout_s=_CHECKPOINT_TIMEOUT_S)["path"])
+
+
+@click.command("set")
+@_DIR
+@click.argument("words", nargs=-1, required=True, metavar="KEY=VALUE...")
+def change(folder: Path, words: tuple[str, ...]) -> None:
+    """Change the learning rate, entropy weight, deadlines or budget of a live run.
+
+    \b
+      asyncrl set runs/first algo.lr=1e-4 total_steps=5e6
+      asyncrl set runs/first workers.step_timeout_s=120
+    """
+    from asyncrl.config.sources import split_word
+
+    values = {key: x if isinstance(x, int | float | None) else str(x) for key, x in map(split_word, words)}
+    click.echo(" ".join(f"{key}={value}" for key, value in stored.request(folder, "PATCH", "/config", values).items()))
+
+
+@click.command()
+@_DIR
+def stop(folder: Path) -> None:
+    """Checkpoint and end a live run, and wait until it has ended."""
+    stored.request(folder, "POST", "/stop")
+    give_up = time.monotonic() + _STOP_TIMEOUT_S
+    while stored.is_live(folder) and (folder / stored.HTTP).exists():
+        if time.monotonic() > give_up:
+            raise stored.Unreachable(f"The run in {folder} has not ended after {_STOP_TIMEOUT_S} s.")
+        time.sleep(0.05)
+    status = stored.read_status(folder)
+    click.echo(f"{status['state']} at step {status['steps']:,}")
+
+
+COMMANDS = (stacks, pause, unpause, checkpoint, change, stop)
