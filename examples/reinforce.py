@@ -13,14 +13,15 @@ class Reinforce(Algorithm):
         baseline_weight: float = 0.5
 
     def update(self, rollout, steps):
-        batch = self.scale_rewards(rollout)
-        _, policy, values, next_values = self.model.review(batch)
+        self.scale_rewards.observe(rollout)
+        rewards = self.scale_rewards(rollout.rewards)
+        _, policy, values, next_values = self.model.review(rollout)
         advantages = generalized_advantages(
-            batch.rewards, values.detach(), next_values, batch.terminated, batch.truncated, self.settings.gamma, 1.0
+            rewards, values.detach(), next_values, rollout.terminated, rollout.truncated, self.settings.gamma, 1.0
         )
-        log_prob, entropy = policy.log_prob_and_entropy(batch.actions.flatten(0, 1))
+        log_prob, entropy = policy.log_prob_and_entropy(rollout.actions.flatten(0, 1))
         baseline_loss = (values - (values.detach() + advantages)).square().mean()
         loss = self.settings.baseline_weight * baseline_loss - (log_prob * advantages.flatten()).mean()
         self.optimizer.step(loss, self.learning_rate(steps))
-        self.model.observe(batch)
+        self.model.observe(rollout)
         return {"baseline_loss": baseline_loss, "entropy": entropy}

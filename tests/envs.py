@@ -71,7 +71,7 @@ class Plain(gymnasium.Env):
         if self.delay_s:
             time.sleep(self.delay_s)
         self.steps += 1
-        return self.observe(), self.reward, self.steps == self.length, False, {}
+        return self.observe(), self.reward, self.steps == self.length, False, {"step": self.steps, "note": "text"}
 
     def observe(self):
         return self.np_random.uniform(-1, 1, self.observation_space.shape).astype(np.float32)

@@ -23,6 +23,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.counting import Counting
 
 HOME = Path.cwd()
+MARKUP = '<img src=x onerror="document.title=1">'
 kept = []
 
 
@@ -74,6 +75,7 @@ def be_rude():
 
 MISDEEDS = {
     "raise": fail,
+    "markup": lambda: sys.exit(MARKUP + "\x1b]0;title\x07"),
     "exit": lambda: sys.exit(3),
     "quit": lambda: os._exit(0),
     "segfault": segfault,

@@ -1,8 +1,10 @@
 """Driving the real command line from tests."""
 
 import contextlib
+import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +14,18 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 
 TAG = "ASYNCRL_TEST_TAG"
 ROOT = Path(__file__).parents[1]
 #: Small batches and cheap updates, for tests that are not about learning.
 QUICK = ("env.count=2", "algo.rollout_steps=16", "algo.epochs=1")
+
+
+def need(module=None, program=None):
+    """Skip without an optional dependency, except in CI, which must have them all."""
+    if not (importlib.util.find_spec(module) if module else shutil.which(program)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {module or program}")
 
 
 def env(name, module="envs"):

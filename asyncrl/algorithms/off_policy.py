@@ -61,7 +61,7 @@ class OffPolicy(Algorithm[S, M]):
         """One gradient step on a minibatch."""
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
-        self.scale_rewards(rollout)
+        self.scale_rewards.observe(rollout)
         places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
         self._replay.prioritize(places, self.first_priorities(places))
         if self._replay.steps >= int(self.settings.learning_starts):
@@ -90,7 +90,7 @@ class OffPolicy(Algorithm[S, M]):
         """Transitions on the device, with scaled returns and raw observations."""
         raw, device = self._replay.read(places), self.device
         obs, next_obs = ([to_tensor(leaf, device) for leaf in leaves] for leaves in (raw.obs, raw.next_obs))
-        returns = self.scale_rewards.scaled(to_tensor(raw.returns, device))
+        returns = self.scale_rewards(to_tensor(raw.returns, device))
         return Transitions(obs, to_tensor(raw.actions, device), returns, to_tensor(raw.discounts, device), next_obs)
 
     def _learn(self, count: int, lr: float) -> Metrics:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +40,8 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics:
         algo, lr = self.settings, self.learning_rate(steps)
         self.model.train()
-        groups = column_groups(self.scale_rewards(rollout), int(algo.minibatch_size), int(algo.epochs))
+        self.scale_rewards.observe(rollout)
+        groups = column_groups(rollout, int(algo.minibatch_size), int(algo.epochs))
         metrics = averaged([self._step(group, lr) for group in groups])
         self.model.eval().observe(rollout)
         return {**metrics, "lr": lr}
@@ -50,7 +52,8 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
         log_prob, entropy = policy.log_prob_and_entropy(rollout.actions.flatten(0, 1))
         with torch.no_grad():
             log_ratios = (log_prob - self.model.behaviour_log_prob(rollout)).view_as(values)
-            targets, advantages = self.estimate(rollout, values, next_values, log_ratios.exp())
+            scaled = replace(rollout, rewards=self.scale_rewards(rollout.rewards))
+            targets, advantages = self.estimate(scaled, values, next_values, log_ratios.exp())
         policy_loss = -(log_prob * advantages.flatten()).mean()
         value_loss = 0.5 * (values - targets).square().mean()
         loss = policy_loss + algo.value_weight * value_loss - float(algo.entropy_weight) * entropy

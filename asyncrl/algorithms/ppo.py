@@ -46,7 +46,8 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         algo, gathered = self.settings, self._gathered
-        gathered.append(self.scale_rewards(rollout))
+        self.scale_rewards.observe(rollout)
+        gathered.append(rollout)
         if algo.update_episodes:
             episodes = sum(int((batch.terminated | batch.truncated).sum()) for batch in gathered)
             if episodes < algo.update_episodes and len(gathered) * rollout.rewards.numel() < algo.max_update_steps:
@@ -55,7 +56,7 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         return self._learn(gathered[0] if len(gathered) == 1 else joined(gathered), self.learning_rate(steps))
 
     def trial(self, rollout: Rollout[Tensor]) -> None:
-        self._learn(self.scale_rewards(rollout), 0.0)
+        self._learn(rollout, 0.0)
 
     def _learn(self, rollout: Rollout[Tensor], lr: float) -> Metrics:
         algo, model, actions = self.settings, self.model, rollout.actions.flatten(0, 1)
@@ -63,8 +64,9 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
             inputs, start_policy, values, next_values = model.review(rollout)
             start_log_prob, _ = start_policy.log_prob_and_entropy(actions)
             start = [start_policy.pack()] if algo.objective == "kl" else []
+        rewards = self.scale_rewards(rollout.rewards)
         advantages = generalized_advantages(
-            rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, algo.gamma, algo.gae_lambda
+            rewards, values, next_values, rollout.terminated, rollout.truncated, algo.gamma, algo.gae_lambda
         ).flatten()
         returns, spread = advantages + values.flatten(), advantages.std(correction=0)
         log_importance = start_log_prob - model.behaviour_log_prob(rollout)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -22,14 +20,12 @@ class RewardScaler(nn.Module):
         #: By env: its incarnation and the return of its unfinished episode. A rebuilt env starts from 0.
         self._carried: dict[int, tuple[int, float]] = {}
 
-    def forward(self, rollout: Rollout[Tensor]) -> Rollout[Tensor]:
-        """Take a batch into the statistics, and return it with scaled rewards."""
-        if not self._enabled:
-            return rollout
-        self.moments.update(self.running_returns(rollout).view(-1, 1))
-        return replace(rollout, rewards=self.scaled(rollout.rewards))
+    def observe(self, rollout: Rollout[Tensor]) -> None:
+        """Take a batch into the statistics. The batch keeps its raw rewards, which a memory may be fed."""
+        if self._enabled:
+            self.moments.update(self.running_returns(rollout).view(-1, 1))
 
-    def scaled(self, rewards: Tensor) -> Tensor:
+    def forward(self, rewards: Tensor) -> Tensor:
         if not self._enabled:
             return rewards
         # Where every return so far is the same, there is no spread, and their size is the only scale to go by.

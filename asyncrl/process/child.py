@@ -174,6 +174,7 @@ class Child(Executor):
         phase, env, _ = self.pulse.read()
         detail = "its process was stopped, by SIGSTOP or a debugger" if system.is_stopped(self.pid) else ""
         where, stack = await self.locate(wake=final) if final or not detail else ("", "")
+        stack = stack if where or not detail else ""  # stopped outside the user's code, it has nothing to show
         fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
         return self.attribute(fault)
 

@@ -121,7 +121,9 @@ def test_a_blocked_terminal_stops_nothing(cli):
 
 
 def test_an_interrupted_train_call_checkpoints(tmp_path):
-    code = f"import asyncrl; asyncrl.train({FAULTY[0]!r}, dir='run', env={{'count': 2}}, algo={{'rollout_steps': 8}})"
+    # A background job starts with SIGINT ignored.
+    code = "import asyncrl, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += f"asyncrl.train({FAULTY[0]!r}, dir='run', env={{'count': 2}}, algo={{'rollout_steps': 8}})"
     with subprocess.Popen(
         [sys.executable, "-c", code], stderr=subprocess.DEVNULL, env={**os.environ, "PYTHONPATH": str(ROOT)}
     ) as script:
