@@ -23,9 +23,13 @@ QUICK = ("env.count=2", "algo.rollout_steps=16", "algo.epochs=1")
 
 
 def need(module=None, program=None):
-    """Skip without an optional dependency, except in CI, which must have them all."""
     if not (importlib.util.find_spec(module) if module else shutil.which(program)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {module or program}")
+        lacking(module or program)
+
+
+def lacking(what):
+    """Skip without an optional dependency, except in CI, which must have them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def env(name, module="envs"):

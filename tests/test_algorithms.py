@@ -154,7 +154,7 @@ def test_a_misfit_is_refused_with_the_way_out(algo, action_space, more, expected
 
 
 def test_a_replay_larger_than_memory_is_refused(cli):
-    words = ("algo.name=dqn", "algo.replay_size=1e8", "env.kwargs.size=10000")
+    words = ("algo.name=dqn", "algo.replay_size=1e8", "algo.replay_memory_mb=1e9", "env.kwargs.size=10000")
     assert "Lower algo.replay_size" in cli.run(env("Plain"), *words, code=2).stderr
 
 

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.models.tensors import to_tensor
+from asyncrl.rollout.data import Shapes, allocate, gather
 from tests.envs import MaskedRecall
 from tests.harness import env, read_lines
+from tests.test_algorithms import build
 
 AUDITED = env("Audited", "algorithms")
 
@@ -73,3 +76,21 @@ def test_a_users_encoder_and_wrappers(cli):
     policy = asyncrl.load_policy(run.dir, trust_code=True)
     assert policy.act(np.zeros(4)) in (0, 1)
     assert policy.model.encoder.module[2].calls == 2 * 8 * 4  # updates, epochs, minibatches
+
+
+def test_a_truncated_episodes_last_value_continues_its_own_memory():
+    """The truth: the value that the final observation gets when it simply follows, with no ending."""
+    algorithm, random = build({}, model={"memory": "lstm", "feed_previous": True}), np.random.default_rng(0)
+    model = algorithm.model
+    store = allocate(Shapes(algorithm.spaces.obs_specs, 1, model.behaviour_size, model.state_size, {}), 7, 3)
+    for array in (store.obs[0], store.final_obs[0], store.rewards, store.state):
+        array[:] = random.normal(size=array.shape)
+    store.actions[:], store.truncated[:] = random.integers(2, size=(7, 3, 1)), random.random((7, 3)) < 0.4
+    store.truncated[-1, 0], store.terminated[:] = True, ~store.truncated & (random.random((7, 3)) < 0.2)
+    store.terminated[-1, 0] = False
+    next_values = model.review(gather(store, range(3)).map(to_tensor))[3]
+    for t, b in np.argwhere(store.truncated):
+        plain = gather(store, range(3)).map(np.copy)
+        plain.obs[0][t + 1, b], plain.truncated[t, b] = store.final_obs[0][t, b], False
+        plain.final_obs = [store.final_obs[0][plain.truncated]]
+        assert next_values[t, b].item() == pytest.approx(model.review(plain.map(to_tensor))[3][t, b].item(), abs=1e-5)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import gymnasium
 import numpy as np
@@ -133,3 +134,10 @@ def test_only_workers_load_the_envs_code(tmp_path, monkeypatch):
         importlib.import_module("fussy").make, total_steps=32, workers={"inference": "central"}, **SMALL
     )
     assert status["restarts"] == 0
+
+
+async def test_a_deadline_can_be_changed_while_the_run_starts():
+    with pytest.raises(asyncrl.RunFailed, match=r"timed out after 0\.5 s in the env's constructor"):
+        async with asyncrl.start(lambda: time.sleep(1000), workers={"max_restarts": 0}) as run:
+            await run.set({"workers.start_timeout_s": 0.5})
+            await run.wait()

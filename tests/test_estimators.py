@@ -103,6 +103,13 @@ def test_running_returns_follow_streams_and_not_columns(seed):
         np.testing.assert_allclose(scaler.running_returns(batch.map(torch.from_numpy)), expected, atol=1e-5)
 
 
+def test_rare_rewards_stay_bounded_and_keep_their_proportions():
+    batch, scaler = allocate(Shapes([], 1, 1, 0, {}), 100, 100), RewardScaler(0.99)
+    batch.rewards[0, :3], batch.terminated[0] = [1, 3, 10], True
+    scaler.observe(batch.map(torch.from_numpy))
+    assert scaler(torch.tensor([1.0, 3.0, 10.0])).tolist() == pytest.approx([1, 3, 10])
+
+
 @given(seeds, st.lists(st.integers(1, 50), min_size=1, max_size=6))
 def test_running_moments_equal_those_of_all_rows(seed, sizes):
     random, moments = np.random.default_rng(seed), RunningMoments(3)

@@ -76,7 +76,7 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         self.update(rollout, 0)
 
     def buffer_bytes(self) -> int:
-        """The least memory that any replay will grow to."""
+        """The memory that any replay may grow to."""
         return 0
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], betas: tuple[float, float] = ADAM) -> Optimizer:

@@ -19,7 +19,6 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models.tensors import to_tensor
 from asyncrl.replay.buffer import Replay, Transitions
-from asyncrl.replay.stores import stack_axes
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
@@ -37,7 +36,8 @@ class OffPolicy(Algorithm[S, M]):
     """
 
     def setup(self) -> None:
-        self._replay = self._new_replay()
+        batch = int(self.config.env.count) * int(self.settings.rollout_steps)
+        self._replay = self._new_replay(batch, self.settings.replay_size)
         self._owed = 0.0
 
     @classmethod
@@ -72,19 +72,15 @@ class OffPolicy(Algorithm[S, M]):
         return metrics
 
     def trial(self, rollout: Rollout[Tensor]) -> None:
-        self._replay = self._new_replay(4 * rollout.rewards.numel() + 4)
+        real, self._replay = self._replay, self._new_replay(rollout.rewards.numel(), 0)
         places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
         self._replay.prioritize(places, self.first_priorities(places))
         self._learn(1, 0.0)
-        self._replay = self._new_replay()
+        self._replay = real
 
     def buffer_bytes(self) -> int:
-        """Supposing that whatever could be a stack of frames is one, until the first batch has shown otherwise."""
-        each = sum(
-            math.prod(shape) * np.dtype(dtype).itemsize // max((shape[axis] for axis in stack_axes(shape)), default=1)
-            for shape, dtype in self.spaces.obs_specs
-        )
-        return max(self._replay.nbytes, each * self._capacity())
+        each = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.spaces.obs_specs)
+        return min(each * self.settings.replay_size, int(self.settings.replay_memory_mb * 1e6))
 
     def read(self, places: Array) -> Transitions[Tensor]:
         """Transitions on the device, with scaled returns and raw observations."""
@@ -105,16 +101,13 @@ class OffPolicy(Algorithm[S, M]):
                 batch = Transitions(obs, drawn.actions[part], drawn.returns[part], drawn.discounts[part], next_obs)
                 results.append(self.learn(batch, places[part], priorities[part], lr))
         self.eval()
-        stored = min(self._replay.steps, self._capacity())
+        stored = min(self._replay.steps, self._replay.capacity)
         return {**averaged(results), "gradient_steps": self.optimizer.steps, "replay_steps": stored, "lr": lr}
 
-    def _capacity(self) -> int:
+    def _new_replay(self, batch: int, size: int) -> Replay:
         """Never so small that a batch would overwrite its own entries."""
-        batch = int(self.config.env.count) * int(self.settings.rollout_steps)
-        return max(self.settings.replay_size, _LEAST_BATCHES * batch)
-
-    def _new_replay(self, capacity: int | None = None) -> Replay:
-        return Replay(capacity or self._capacity(), self.settings.gamma, self.settings.n_steps)
+        algo, least = self.settings, _LEAST_BATCHES * batch
+        return Replay(max(size, least), algo.gamma, algo.n_steps, algo.replay_memory_mb * 1e6, least)
 
 
 class Target(nn.Module, Generic[N]):

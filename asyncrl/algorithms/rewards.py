@@ -11,11 +11,18 @@ from asyncrl.rollout import Rollout
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running spread of the discounted return so far in each episode."""
+    """Divides rewards by the running spread of the discounted return so far in each episode.
+
+    Where rewards are rare the spread is tiny, so the divisor is at least a tenth of the largest reward. Clipping
+    instead would make a small prize and a large one look alike.
+    """
+
+    largest: Tensor
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
         self.moments = RunningMoments(1)
+        self.register_buffer("largest", torch.zeros(()))
         self._gamma, self._enabled = gamma, enabled
         #: By env: its incarnation and the return of its unfinished episode. A rebuilt env starts from 0.
         self._carried: dict[int, tuple[int, float]] = {}
@@ -24,13 +31,14 @@ class RewardScaler(nn.Module):
         """Take a batch into the statistics. The batch keeps its raw rewards, which a memory may be fed."""
         if self._enabled:
             self.moments.update(self.running_returns(rollout).view(-1, 1))
+            self.largest.clamp_(min=rollout.rewards.abs().max())
 
     def forward(self, rewards: Tensor) -> Tensor:
         if not self._enabled:
             return rewards
         # Where every return so far is the same, there is no spread, and their size is the only scale to go by.
-        scale = (self.moments.variance + 1e-4 * self.moments.mean.square() + 1e-16).rsqrt()
-        return (rewards * scale).clamp(-10.0, 10.0)
+        spread = (self.moments.variance + 1e-4 * self.moments.mean.square() + 1e-16).sqrt()
+        return rewards / torch.maximum(spread, self.largest / 10)
 
     def running_returns(self, rollout: Rollout[Tensor]) -> Tensor:
         """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]"""

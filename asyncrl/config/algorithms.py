@@ -8,6 +8,9 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from asyncrl.config.fields import Auto, Code, Count, Fraction, Positive, Section, Weight, Whole
 
+#: Networks compute in float32.
+Coefficient = Annotated[Weight, Field(le=1e35)]
+
 
 def _known(name: Any) -> Any:
     if isinstance(name, str) and ":" not in name and name not in BUILT_IN:
@@ -24,7 +27,7 @@ class AlgoConfig(Section):
     rollout_steps: Count | Auto = Field(default="auto", description="Steps per env; a batch is `env.count` times this.")
     epochs: Count | Auto = Field(default="auto", description="Passes over each batch. With a replay, only 1.")
     minibatch_size: Count | Auto = Field(default="auto", description="Steps per gradient step; need divide nothing.")
-    lr: Weight | Auto = Field(default="auto", description="The learning rate at the start.")
+    lr: Coefficient | Auto = Field(default="auto", description="The learning rate at the start.")
     lr_schedule: Literal["linear", "constant"] = Field(default="linear", description="`linear` is 0 at `total_steps`.")
     gamma: Fraction = Field(default=0.99, description="The discount.")
     max_grad_norm: Positive | Auto = Field(default="auto", description="Gradients are scaled down to this norm.")
@@ -35,7 +38,7 @@ class AlgoConfig(Section):
 
 
 class ActorCriticConfig(AlgoConfig):
-    entropy_weight: Weight | Auto = Field(default="auto", description="The weight of the entropy bonus.")
+    entropy_weight: Coefficient | Auto = Field(default="auto", description="The weight of the entropy bonus.")
     value_weight: Weight = Field(default=0.5, description="The weight of the value loss.")
 
 
@@ -57,6 +60,7 @@ class ImpalaConfig(ActorCriticConfig):
 class ReplayConfig(AlgoConfig):
     replay_ratio: Positive | Auto = Field(default="auto", description="Gradient steps per env step.")
     replay_size: Annotated[Count, Field(ge=100)] = Field(default=1_000_000, description="Steps that the replay holds.")
+    replay_memory_mb: Positive = Field(default=8000, description="It holds fewer if they would take more than this.")
     learning_starts: Whole | Auto = Field(default="auto", description="Steps in the replay before any gradient step.")
     n_steps: Annotated[Count, Field(le=100)] = Field(default=3, description="Rewards summed before bootstrapping.")
 

@@ -99,7 +99,9 @@ async def restart(run: Run, request: web.Request) -> web.Response:
 async def change(run: Run, request: web.Request) -> web.Response:
     try:
         async with asyncio.timeout(_READ_TIMEOUT_S):
-            values = json.loads(await request.clone(client_max_size=MOST_BODY_BYTES).read())
+            # A host's middleware may have read the body already, under the host's own limit.
+            limited = request.clone(client_max_size=MOST_BODY_BYTES) if request.can_read_body else request
+            values = json.loads(await limited.read())
     except TimeoutError:
         raise web.HTTPRequestTimeout(text="The body did not arrive.") from None
     except (ValueError, RecursionError, web.RequestPayloadError) as error:

@@ -44,7 +44,6 @@ class Learner(Service):
         # A scheduler signals every process of a job, and this one has the last checkpoint to write.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        self._memory = memory_limit()
         keep_freed_memory()
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
@@ -110,7 +109,6 @@ class Learner(Service):
             metrics = {
                 name: float(x.item() if isinstance(x, torch.Tensor) else x) for name, x in (learned or {}).items()
             }
-            self._check_memory()
         except BaseException:
             self._undo()
             raise
@@ -147,10 +145,10 @@ class Learner(Service):
         return batch.map(lambda array: to_tensor(array, self._device))
 
     def _check_memory(self) -> None:
-        if (needed := self._algorithm.buffer_bytes()) > self._memory:
+        if (needed := self._algorithm.buffer_bytes()) > (memory := memory_limit()):
             raise ConfigError(
-                f"The replay would grow to {needed / 2**30:,.1f} GB, and there is {self._memory / 2**30:,.1f} GB of "
-                "memory. Lower algo.replay_size."
+                f"The replay would grow to {needed / 2**30:,.1f} GB, and there is {memory / 2**30:,.1f} GB of "
+                "memory. Lower algo.replay_size or algo.replay_memory_mb."
             )
 
     def _undo(self) -> None:

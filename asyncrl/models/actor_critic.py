@@ -101,7 +101,7 @@ class ActorCritic(Model):
             features = features.unflatten(0, (steps + 1, columns))
             whole, continued = self._sequence(rollout)
             if final is not None:
-                final = self._remember_final(features, final, whole, continued, rows + 1, places)
+                final = self._remember_final(features, final, whole, continued, rollout.truncated)
             features = self._remember(features, whole).flatten(0, 1)
             assert whole.previous is not None and whole.starts is not None
             timed = [x.unflatten(0, (steps, columns)) for x in inputs.prepared]
@@ -145,12 +145,22 @@ class ActorCritic(Model):
         continued = torch.cat([first[None], torch.cat([*last_action, rollout.rewards[..., None]], 2)])
         return Inputs([], None, continued * ~starts[..., None], starts, core), continued
 
+    @torch.no_grad()
     def _remember_final(
-        self, features: Tensor, final: Tensor, whole: Inputs, continued: Tensor, rows: Tensor, places: Tensor
+        self, features: Tensor, final: Tensor, whole: Inputs, continued: Tensor, truncated: Tensor
     ) -> Tensor:
-        """Replay each truncated column with the final observation where the next episode's first one stood."""
-        assert whole.previous is not None and whole.starts is not None and whole.state is not None
-        features, previous, starts = features[:, places], whole.previous[:, places], whole.starts[:, places]
-        at = (rows, torch.arange(len(rows), device=rows.device))
-        features[at], previous[at], starts[at] = final, continued[rows, places], False
-        return self._remember(features, Inputs([], None, previous, starts, whole.state[places]))[at]
+        """Replay the rollout with each final observation slipped in after its episode's last step."""
+        assert whole.previous is not None and whole.starts is not None
+        shift = torch.cat([torch.zeros_like(truncated[:1]), truncated]).cumsum(0)
+        moved = shift + torch.arange(len(shift), device=shift.device)[:, None]
+        columns = torch.arange(moved.shape[1], device=shift.device).expand_as(moved)
+        rows, places = truncated.nonzero(as_tuple=True)
+        slipped = (moved[rows, places] + 1, places)
+
+        def stretch(x: Tensor, inserted: Tensor | bool) -> Tensor:
+            longer = x.new_zeros(int(moved.max()) + 1, *x.shape[1:])
+            longer[moved, columns], longer[slipped] = x, inserted
+            return longer
+
+        previous, starts = stretch(whole.previous, continued[rows + 1, places]), stretch(whole.starts, False)
+        return self._remember(stretch(features, final), Inputs([], None, previous, starts, whole.state))[slipped]

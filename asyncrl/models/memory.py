@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,10 @@ class Memory(nn.Module):
                 nn.init.orthogonal_(parameter)
             else:
                 nn.init.zeros_(parameter)
+
+    def train(self, mode: bool = True) -> Self:
+        """Always in training mode: it has no dropout, and cuDNN refuses a backward pass in any other."""
+        return self
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """x: [T, B, F] with no episode start after row 0; state: [B, S]. Returns [T, B, H] and the last state."""

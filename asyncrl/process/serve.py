@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import pickle
@@ -49,7 +50,10 @@ def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shar
     _offer_stacks(stack_fd, pulse)
     pulse.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
+    gc.disable()  # imports make objects that last, and searching them for cycles takes a fifth of the start-up
     _service = service = getattr(importlib.import_module(module), name)(pulse)
+    gc.freeze()
+    gc.enable()
     channel, unframer, pid = socket.socket(fileno=channel_fd), Unframer(), os.getpid()
     channel.setblocking(True)
     pulse.enter(Phase.IDLE)

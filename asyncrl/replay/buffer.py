@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from asyncrl.replay.stores import Plain, Stacked, find_stack_axis
+from asyncrl.replay.stores import Plain, Stacked, find_layout
 from asyncrl.replay.sum_tree import SumTree
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
@@ -37,8 +38,10 @@ class Replay:
     episode's final observation. It bootstraps from there.
     """
 
-    def __init__(self, capacity: int, gamma: float, n_steps: int) -> None:
-        self._capacity, self._gamma, self._n_steps = capacity, gamma, n_steps
+    def __init__(self, capacity: int, gamma: float, n_steps: int, most_bytes: float = math.inf, least: int = 0) -> None:
+        """The capacity shrinks, though not below `least`, if the observations would take over `most_bytes`."""
+        self._most_bytes, self._least = most_bytes, least
+        self.capacity, self._gamma, self._n_steps = capacity, gamma, n_steps
         self._stores: list[Plain | Stacked] = []
         self._tree = SumTree(capacity)
         self._rewards = np.zeros(capacity, np.float32)
@@ -87,23 +90,22 @@ class Replay:
 
     def _allocate(self, rollout: Rollout[Array]) -> None:
         """Only data can tell a stack of frames from a picture's colours, so the stores wait for the first batch."""
-        self._actions = np.zeros((self._capacity, rollout.actions.shape[2]), np.float32)
-        for leaf in rollout.obs:
-            spec, axis = (
-                (leaf.shape[2:], leaf.dtype.name),
-                find_stack_axis(leaf, rollout.terminated | rollout.truncated),
-            )
-            self._stores.append(Plain(spec, self._capacity) if axis is None else Stacked(spec, self._capacity, axis))
+        ended = rollout.terminated | rollout.truncated
+        layouts = [find_layout(leaf, ended) for leaf in rollout.obs]
+        fitting = self._most_bytes / sum(layout.entry_bytes for layout in layouts)
+        self.capacity = int(min(self.capacity, max(fitting, self._least)))
+        self._stores = [layout.store(self.capacity) for layout in layouts]
+        self._actions = np.zeros((self.capacity, rollout.actions.shape[2]), np.float32)
 
     def _add_column(self, rollout: Rollout[Array], b: int, final_rows: Array) -> Array:
         env, incarnation = int(rollout.envs[b]), int(rollout.incarnations[b])
         terminated, truncated = rollout.terminated[:, b], rollout.truncated[:, b]
         known, first = self._newest.get(env, (None, 0))
         # An entry in the older half of the ring is not worth continuing: it is about to be overwritten.
-        if known != incarnation or first < self._entries - self._capacity // 2:
+        if known != incarnation or first < self._entries - self.capacity // 2:
             first = self._entries
             self._append([leaf[:1, b] for leaf in rollout.obs], np.array([-1]))
-        steps: Array = np.append(first, self._entries + np.arange(len(terminated) - 1)) % self._capacity
+        steps: Array = np.append(first, self._entries + np.arange(len(terminated) - 1)) % self.capacity
         after = self._append([leaf[1:, b] for leaf in rollout.obs], np.where(terminated | truncated, -1, steps))
         self._newest[env] = incarnation, self._entries - 1
         if truncated.any():
@@ -115,8 +117,8 @@ class Replay:
         return steps
 
     def _append(self, obs: list[Array], previous: Array) -> Array:
-        places = (self._entries + np.arange(len(previous))) % self._capacity
-        if self._entries + len(places) > self._capacity:
+        places = (self._entries + np.arange(len(previous))) % self.capacity
+        if self._entries + len(places) > self.capacity:
             self._tree.set(places, 0.0)
         self._entries += len(places)
         self._next[places] = _OPEN

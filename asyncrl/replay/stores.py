@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from asyncrl.rollout.data import Array, ArraySpec
 
 _SMALLEST_FRAME = 256
-#: Room for the extra frames that start episodes.
+_DEEPEST_STACK = 64
 _SPARE_FRAMES = 1.02
 
 
@@ -34,10 +35,10 @@ class Stacked:
     Frames are shared only where they are equal, so this is lossless whatever the observations turn out to be.
     """
 
-    def __init__(self, spec: ArraySpec, capacity: int, axis: int) -> None:
+    def __init__(self, spec: ArraySpec, capacity: int, axis: int, frames: float) -> None:
         shape, self._axis = list(spec[0]), axis + 1
         depth = shape.pop(axis)
-        self._frames = np.zeros((int(capacity * _SPARE_FRAMES) + depth, *shape), spec[1])
+        self._frames = np.zeros((int(capacity * frames) + depth, *shape), spec[1])
         self._ids = np.zeros((capacity, depth), np.int64)
         self._count = 0
         self.nbytes = self._frames.nbytes + self._ids.nbytes
@@ -65,16 +66,31 @@ class Stacked:
         return oldest >= self._count - len(self._frames)
 
 
-def stack_axes(shape: tuple[int, ...]) -> list[int]:
-    """The axes along which frames worth sharing could be stacked."""
-    ends = (0, len(shape) - 1) if len(shape) >= 2 else ()
-    return [axis for axis in ends if 2 <= shape[axis] <= 16 and math.prod(shape) // shape[axis] >= _SMALLEST_FRAME]
+@dataclass(frozen=True)
+class Layout:
+    """With an `axis`, observations are stacks along it, and an entry brings `frames` new ones on average."""
+
+    spec: ArraySpec
+    axis: int | None = None
+    frames: float = 1.0
+
+    @property
+    def entry_bytes(self) -> float:
+        shape, dtype = self.spec
+        whole = math.prod(shape) * np.dtype(dtype).itemsize
+        return whole if self.axis is None else whole / shape[self.axis] * self.frames + 8 * shape[self.axis]
+
+    def store(self, capacity: int) -> Plain | Stacked:
+        return Plain(self.spec, capacity) if self.axis is None else Stacked(self.spec, capacity, self.axis, self.frames)
 
 
-def find_stack_axis(obs: Array, ended: Array) -> int | None:
-    """The axis along which each observation in [T + 1, B, ...] is the one before it, shifted by a frame."""
-    for axis in stack_axes(obs.shape[2:]):
-        frames = np.moveaxis(obs, axis + 2, 2)
-        if not ended.all() and (frames[1:, :, :-1][~ended] == frames[:-1, :, 1:][~ended]).all():
-            return axis
-    return None
+def find_layout(obs: Array, ended: Array) -> Layout:
+    """Stacked, if each observation in [T + 1, B, ...] is the one before it shifted by a frame worth sharing."""
+    shape = obs.shape[2:]
+    for axis in (0, len(shape) - 1) if len(shape) >= 2 and not ended.all() else ():
+        depth, frames = shape[axis], np.moveaxis(obs, axis + 2, 2)
+        worthwhile = 2 <= depth <= _DEEPEST_STACK and math.prod(shape) // depth >= _SMALLEST_FRAME
+        if worthwhile and (frames[1:, :, :-1][~ended] == frames[:-1, :, 1:][~ended]).all():
+            # An episode may start with a whole new stack.
+            return Layout((shape, obs.dtype.name), axis, _SPARE_FRAMES + (depth - 1) * float(ended.mean()))
+    return Layout((shape, obs.dtype.name))

@@ -117,7 +117,7 @@ def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str
         given = settings.get(section) if section else settings
         if not isinstance(given, dict) or name not in given:
             kept[key] = before
-        elif "env" in settings and given[name] in (before, "auto"):
+        elif "env" in settings and (given[name] in (before, "auto") or "${" in str(given[name])):
             kept[key] = before
             del given[name]
     return kept

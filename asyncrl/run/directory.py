@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from asyncrl import checkpoints
 from asyncrl.checkpoints import Checkpoint
+from asyncrl.config import Config
 from asyncrl.config.stored import to_yaml
 from asyncrl.errors import Fault
 from asyncrl.files import append, replacing
@@ -58,18 +59,18 @@ class RunDirectory:
         """Store the settings. `chosen` are those that `auto` picked for this invocation alone."""
         config, claim = self._context.config.filled(chosen), self.claim
         record = {"format": stored.FORMAT, "invocation": claim.invocation, "chosen": chosen, "replaced": claim.replaced}
-        await self.write_json(stored.RECORD, record)
-        await self.write(stored.CONFIG, await self.blocking(to_yaml, config))
+        # Both are handed to the thread at once, so that neither a cancellation nor a later change comes between.
+        writes = (self.write_json(stored.RECORD, record), self._attempt(stored.CONFIG, _write_config, config))
+        await asyncio.shield(asyncio.gather(*writes))
 
-    async def write(self, name: str, text: str, *, sync: bool = True, mode: int = 0o666) -> None:
+    async def write_json(self, name: str, content: dict[str, Any], *, sync: bool = True, mode: int = 0o666) -> None:
+        text = json.dumps(content, indent=1, allow_nan=False) + "\n"
+
         def replace(path: Path) -> None:
             with replacing(path, sync=sync, mode=mode) as file:
                 file.write(text.encode())
 
         await self._attempt(name, replace)
-
-    async def write_json(self, name: str, content: dict[str, Any], *, sync: bool = True, mode: int = 0o666) -> None:
-        await self.write(name, json.dumps(content, indent=1, allow_nan=False) + "\n", sync=sync, mode=mode)
 
     async def remove(self, name: str) -> None:
         await self._attempt(name, lambda path: path.unlink(missing_ok=True))
@@ -120,6 +121,11 @@ class RunDirectory:
                 self._failing.add(name)
                 reason, outcome = error.strerror or str(error), f"{self.path / name} is out of date."
                 self._context.events.fault(Fault("disk", "could not write to its directory", reason, outcome=outcome))
+
+
+def _write_config(path: Path, config: Config) -> None:
+    with replacing(path) as file:
+        file.write(to_yaml(config).encode())
 
 
 def _plot(path: Path, events: list[Event]) -> None:

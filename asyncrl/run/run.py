@@ -137,7 +137,8 @@ class Run:
     async def set(self, values: Mapping[str, float | None]) -> dict[str, Any]:
         """Change settings by dotted key, all or none, and return their new values. They survive a resume."""
         self._require_live()
-        while self._training.slots is None:  # until then `auto` is unresolved, and a resumed directory untouched
+        # Start-up is about to settle the algorithm's settings, and would overwrite these.
+        while self._training.slots is None and any(str(key).startswith("algo.") for key in values):
             await asyncio.sleep(0.05)
             self._require_live()
         before, self._context.config = self.config, changed(self.config, values)
@@ -146,7 +147,8 @@ class Run:
         now = {key: self.config.get(key) for key in values}
         message = "; ".join(f"{key} was {before.get(key)} and is now {value}" for key, value in now.items())
         self._context.events.emit("config", f"{message}.", values=now)
-        await asyncio.shield(self._training.store_settings())
+        if self._training.slots is not None:  # else start-up stores them
+            await self._training.store_settings()
         return now
 
     async def restart_worker(self, number: int) -> None:

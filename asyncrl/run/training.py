@@ -117,9 +117,12 @@ class Training:
     async def _begin(self, slots: Slots) -> None:
         """Only now, with the settings proven, is a resumed run's directory changed."""
         steps = self.learner.progress.steps
-        await self.store_settings()
         await self.directory.remove(stored.SUMMARY)
         await self.directory.rewind(steps)
+        stored_config = None
+        while stored_config is not self.context.config:  # it may be changed while it is being written
+            stored_config = self.context.config
+            await self.store_settings()
         self.slots = slots
         self.clock.mark(time.monotonic(), steps)
         self.context.events.emit("started", **self.startup.summary, steps=steps, seed=self.context.config.seed)
@@ -164,18 +167,19 @@ class Training:
         self.clock.mark(now, progress.steps)
         if not updated.metrics:
             return
-        self.context.events.emit(
-            "update",
-            steps=progress.steps,
-            updates=progress.updates,
-            episodes=progress.episodes,
-            elapsed_s=round(self.clock.elapsed_s(now), 4),
-            steps_per_s=round(self.clock.recent_rate(now), 1),
-            return_mean=progress.return_mean,
-            length_mean=progress.length_mean,
-            policy_version=updated.version,
-            **updated.metrics,
-        )
+        row = {
+            "steps": progress.steps,
+            "updates": progress.updates,
+            "episodes": progress.episodes,
+            "elapsed_s": round(self.clock.elapsed_s(now), 4),
+            "steps_per_s": round(self.clock.recent_rate(now), 1),
+            "return_mean": progress.return_mean,
+            "length_mean": progress.length_mean,
+            "policy_version": updated.version,
+        }
+        taken = {*row, "time", "event"}
+        metrics = {f"algo/{name}" if name in taken else name: value for name, value in updated.metrics.items()}
+        self.context.events.emit("update", **row, **metrics)
 
 
 def _is_moving(seat: Seat) -> bool:

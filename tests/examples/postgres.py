@@ -8,13 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
-from tests.harness import eventually
-
-
-def lacking(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+from tests.harness import eventually, lacking
 
 
 class Postgres(contextlib.ExitStack):
