@@ -156,7 +156,7 @@ class AwaitedFaulty(Faulty):
         return super().reset(seed=seed)
 
     async def step(self, action):
-        await asyncio.sleep(self.np_random.uniform(0, 0.02))
+        await asyncio.sleep(self.np_random.uniform(0, 0.04))
         outcome = super().step(action)
         if self.misdeed == "await":
             await asyncio.Event().wait()

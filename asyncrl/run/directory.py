@@ -86,7 +86,8 @@ class RunDirectory:
             if data := buffered.take():
                 name = f"{stored.LOGS}/{who.removeprefix('the ').replace(' ', '-')}.log"
                 writes.append(self._attempt(name, output.save, data, redact))
-        await asyncio.shield(asyncio.gather(*writes))
+        # The thread works in order, so the last job also waits for what an earlier flush is still writing.
+        await asyncio.shield(asyncio.gather(*writes, self.blocking(bool)))
 
     async def reload(self) -> Checkpoint | None:
         self.checkpoint, self._damaged = await self.blocking(checkpoints.newest, self.checkpoints)

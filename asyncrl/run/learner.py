@@ -43,6 +43,8 @@ class LearnerSeat(Seat):
         self.metrics: dict[str, float] = {}
         self.saved: tuple[Path, int] | None = None
         self._non_finite: list[Fault] = []
+        self._turn = asyncio.Lock()
+        self._update: asyncio.Future[Updated | None] | None = None
         self._tuned: tuple[Child, Config] | None = None
         if directory.checkpoint:
             self.progress = Progress(**directory.checkpoint.meta["progress"])
@@ -69,16 +71,13 @@ class LearnerSeat(Seat):
 
     async def update(self, columns: list[int]) -> None:
         """Learn from a batch. If the learner is lost meanwhile, so is the batch."""
-        child = await self._ready_child()
-        self.state = "learning"
-        config = self.context.config
-        if not self._tuned or self._tuned[0] is not child or self._tuned[1] is not config:
-            self._tuned = child, config
-            keys = [key for key in ("algo.lr", "algo.entropy_weight") if hasattr(config.algo, key.partition(".")[2])]
-            await self._outcome(child, child.call("retune", {key: config.get(key) for key in (*keys, "total_steps")}))
-        future = child.call("update", columns)
-        future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
-        await self._outcome(child, asyncio.shield(future))
+        async with self._turn:
+            child = await self._ready_child()
+            self.state = "learning"
+            await self._retune(child)
+            self._update = future = child.call("update", columns)
+            future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
+            await self._outcome(child, asyncio.shield(future))
         if len(self._non_finite) >= MOST_IN_A_ROW:
             outcome = f"The run ended after {MOST_IN_A_ROW} such updates in a row. None of them was kept."
             advice = "Lower algo.lr, or check the scale of the observations and rewards, and any model.encoder."
@@ -86,10 +85,16 @@ class LearnerSeat(Seat):
 
     async def save(self, meta: dict[str, Any], name: str | None = None) -> Path | Fault | None:
         """Write a checkpoint. Returns its path, the fault that prevented it, or None if the learner was lost."""
-        child, config = await self._ready_child(), self.context.config
-        await self._directory.flush()  # so that the metrics reach at least as far as the checkpoint
+        await self._ready_child()
+        config = self.context.config
         meta = {**meta, "config": await self._directory.blocking(to_yaml, config)}
-        call = child.call("save", self._directory.checkpoints, name, config.checkpoint.keep, meta)
+        # The metrics must reach as far as the checkpoint before it exists, or a kill would leave a gap in them.
+        async with self._turn:
+            child = await self._ready_child()
+            if self._update is not None:
+                await asyncio.wait([self._update])
+            await self._directory.flush()
+            call = child.call("save", self._directory.checkpoints, name, config.checkpoint.keep, meta)
         if (saved := await self._outcome(child, call)) is None:
             return None
         if isinstance(saved, Fault):
@@ -106,6 +111,14 @@ class LearnerSeat(Seat):
 
     def status(self) -> dict[str, Any]:
         return {**super().status(), "device": self.prepared.value and self.prepared.value.device}
+
+    async def _retune(self, child: Child) -> None:
+        """Pass on the settings that can change in a live run, if they may have."""
+        config = self.context.config
+        if not self._tuned or self._tuned[0] is not child or self._tuned[1] is not config:
+            self._tuned = child, config
+            keys = [key for key in ("algo.lr", "algo.entropy_weight") if hasattr(config.algo, key.partition(".")[2])]
+            await self._outcome(child, child.call("retune", {key: config.get(key) for key in (*keys, "total_steps")}))
 
     async def _ready_child(self) -> Child:
         while not self.ready.is_set() or self.child is None or self.child.lost.done():
