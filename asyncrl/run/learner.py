@@ -85,12 +85,10 @@ class LearnerSeat(Seat):
 
     async def save(self, meta: dict[str, Any], name: str | None = None) -> Path | Fault | None:
         """Write a checkpoint. Returns its path, the fault that prevented it, or None if the learner was lost."""
-        await self._ready_child()
-        config = self.context.config
+        child, config = await self._ready_child(), self.context.config
         meta = {**meta, "config": await self._directory.blocking(to_yaml, config)}
         # The metrics must reach as far as the checkpoint before it exists, or a kill would leave a gap in them.
         async with self._turn:
-            child = await self._ready_child()
             if self._update is not None:
                 await asyncio.wait([self._update])
             await self._directory.flush()
