@@ -43,7 +43,7 @@ async def _supervise(settings: Callable[[], Settings], folder: Path | None, resu
             os._exit(128 + number)  # the janitor ends the children
         received.append(number)
         if run is not None and not loop.is_closed():
-            loop.call_soon_threadsafe(run.request_stop, signal.Signals(number).name)
+            loop.call_soon_threadsafe(run.lifetime.request_stop, signal.Signals(number).name)
 
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup, stay
     for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
@@ -51,7 +51,7 @@ async def _supervise(settings: Callable[[], Settings], folder: Path | None, resu
     async with api.launch(settings, folder, resume, progress=sys.stderr is not None, standalone=True) as started:
         run = started
         if received:
-            run.request_stop(signal.Signals(received[0]).name)
+            run.lifetime.request_stop(signal.Signals(received[0]).name)
         with contextlib.suppress(RunFailed):  # the display prints the report
             await run.wait()
     return 1 if run.state == "failed" else 128 + received[0] if received else 0

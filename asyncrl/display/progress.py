@@ -66,7 +66,7 @@ async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
 
     async def refresh() -> None:
         while run.state not in ENDED:
-            printer.put(run.snapshot())
+            printer.put(run.lifetime.snapshot())
             await asyncio.sleep(_REFRESH_S)
 
     run.listen(on_event)
@@ -80,8 +80,8 @@ async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
         yield
     finally:
         refreshing.cancel()
-        if run.state in ENDED and not run.refused and (report_failure or run.state != "failed"):
-            printer.put(text.ending(run.snapshot()))
+        if run.state in ENDED and not run.lifetime.refused and (report_failure or run.state != "failed"):
+            printer.put(text.ending(run.lifetime.snapshot()))
         printer.put(None)
         give_up = time.monotonic() + _DRAIN_S
         while printer.is_alive() and time.monotonic() < give_up:

@@ -39,7 +39,7 @@ async def healthz(run: Run, request: web.Request) -> web.Response:
 
 
 async def status(run: Run, request: web.Request) -> web.Response:
-    return web.json_response(run.snapshot())
+    return web.json_response(run.lifetime.snapshot())
 
 
 async def history(run: Run, request: web.Request) -> web.Response:
@@ -47,7 +47,9 @@ async def history(run: Run, request: web.Request) -> web.Response:
 
 
 async def metrics(run: Run, request: web.Request) -> web.Response:
-    return web.Response(body=prometheus.render(run.snapshot()), headers={"Content-Type": prometheus.CONTENT_TYPE})
+    return web.Response(
+        body=prometheus.render(run.lifetime.snapshot()), headers={"Content-Type": prometheus.CONTENT_TYPE}
+    )
 
 
 async def stacks(run: Run, request: web.Request) -> web.Response:
@@ -84,7 +86,7 @@ async def checkpoint(run: Run, request: web.Request) -> web.Response:
 
 
 async def stop(run: Run, request: web.Request) -> web.Response:
-    run.request_stop()
+    run.lifetime.request_stop()
     return await status(run, request)
 
 

@@ -49,15 +49,15 @@ async def open_run(
             await directory.open()
             run = Run(Training(context, directory))
             async with front_ends(run):
-                supervising = asyncio.create_task(run.supervise(), name=f"asyncrl {run.dir.name}")
+                supervising = asyncio.create_task(run.lifetime.run(), name=f"asyncrl {run.dir.name}")
                 try:
                     yield run
                 finally:
-                    run.request_stop()
+                    run.lifetime.request_stop()
                     try:
                         await _outlast_cancellation(supervising)
                     finally:
-                        keep = not run.refused
+                        keep = not run.lifetime.refused
                 if not run.failure_seen:
                     await run.wait()  # a failure that nobody has looked at is raised here, and not lost
         finally:

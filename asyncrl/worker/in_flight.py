@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import socket
 import time
 from collections import deque
-from collections.abc import Awaitable
-from dataclasses import dataclass, field, replace
-from types import CoroutineType
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,63 +14,23 @@ import numpy as np
 from asyncrl.envs.actions import ActionDecoder
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import Fault, Phase
-from asyncrl.errors.frames import describe_dump, dump_coroutine
-from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
+from asyncrl.errors import Phase
+from asyncrl.process.pulse import INTERRUPT, Interrupted
 from asyncrl.process.serve import fault_from
 from asyncrl.process.system import has_descendants
-from asyncrl.process.timing import LONGEST_TICK_S, Deadline, GiveUp, RestartBudget
+from asyncrl.process.timing import LONGEST_TICK_S, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, allocate, copy_column
 from asyncrl.rollout.messages import Assignment, Collected, EnvRules
 from asyncrl.worker.host import EnvHost
+from asyncrl.worker.lane import Lane
 from asyncrl.worker.lockstep import begin, end_episode
 from asyncrl.worker.remote import Acting
 
 _TICK_S = 0.1
-_CANCEL_S = 2.0
 _CLOSE_AFTER_FAULT_S = 0.5
 #: A rebuilt env's incarnation is its worker's, with the count of its own rebuilds above these bits.
 _WORKER_BITS = 32
-
-
-@dataclass(slots=True)
-class _Lane:
-    """One env's place. `calls` counts its calls, so that the watch can tell whether it has moved."""
-
-    column: int
-    index: int
-    budget: RestartBudget
-    env: CheckedEnv | None = None
-    rebuilds: int = 0
-    t: int = 0
-    phase: Phase = Phase.RESET
-    awaiting: object = None
-    calls: int = 0
-    watched_call: int = -1
-    waited_s: float = 0.0
-    overdue: Fault | None = None
-    task: asyncio.Task[None] = field(init=False)
-
-
-class _Stamped:
-    """Awaits an env's call and names that env on the pulse each time it resumes, in case it then blocks or crashes."""
-
-    __slots__ = ("_env", "_phase", "_pulse", "_steps")
-
-    def __init__(self, call: Awaitable[Any], pulse: Pulse, phase: Phase, env: int) -> None:
-        self._steps, self._pulse, self._phase, self._env = call.__await__(), pulse, phase, env
-
-    def __await__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        self._pulse.enter(self._phase, self._env)
-        return next(self._steps)
-
-    def throw(self, *error: Any) -> Any:
-        self._pulse.enter(self._phase, self._env)
-        return self._steps.throw(*error)
 
 
 class InFlight:
@@ -90,10 +47,10 @@ class InFlight:
         self._obs = [np.repeat(leaf, len(job.envs), 0) for leaf in obs]
         self._state = np.zeros_like(self._stage.state)
         budget = (job.rules.max_restarts, job.rules.restart_window_s, job.rules.restart_backoff_s, "workers")
-        self._lanes = [_Lane(column, index, RestartBudget(*budget)) for column, index in enumerate(job.envs)]
+        self._lanes = [Lane(column, index, host.pulse, RestartBudget(*budget)) for column, index in enumerate(job.envs)]
         self._lanes[0].env = first
-        self._asking: list[tuple[_Lane, asyncio.Future[Any]]] = []
-        self._finished: deque[tuple[_Lane, asyncio.Future[None]]] = deque()
+        self._asking: list[tuple[Lane, asyncio.Future[Any]]] = []
+        self._finished: deque[tuple[Lane, asyncio.Future[None]]] = deque()
         self._slot: Rollout[Array] | None = None
         self._filled = 0
         self._news = Collected(full=False)
@@ -160,7 +117,7 @@ class InFlight:
             self._wake.clear()
             await self._wake.wait()
 
-    async def _keep(self, lane: _Lane) -> None:
+    async def _keep(self, lane: Lane) -> None:
         while True:
             try:
                 if lane.env is None:
@@ -192,10 +149,10 @@ class InFlight:
             await asyncio.sleep(verdict.after_s)
             lane.rebuilds += 1
 
-    async def _open(self, lane: _Lane) -> None:
+    async def _open(self, lane: Lane) -> None:
         host, incarnation = self._host, lane.rebuilds << _WORKER_BITS | self._host.incarnation
-        built = host.adopt(lane.index, await self._call(lane, Phase.BUILD, host.maker.create, lane.index))
-        result = await self._call(lane, Phase.RESET, built.env.reset, seed=host.seed_for(lane.index, incarnation))
+        built = host.adopt(lane.index, await lane.call(Phase.BUILD, host.maker.create, lane.index))
+        result = await lane.call(Phase.RESET, built.env.reset, seed=host.seed_for(lane.index, incarnation))
         env = CheckedEnv(built, lane.index, incarnation, result)
         env.require(self._spaces)
         env.accept_reset(result, self._obs, lane.column)
@@ -203,7 +160,7 @@ class InFlight:
         self._state[lane.column] = 0
         lane.env = env
 
-    async def _play(self, lane: _Lane) -> None:
+    async def _play(self, lane: Lane) -> None:
         """One column, from its first step to its delivery."""
         env, column, stage, obs, state = lane.env, lane.column, self._stage, self._obs, self._state
         assert env is not None
@@ -215,12 +172,12 @@ class InFlight:
             self._asking.append((lane, answer))
             action = await answer
             reward, terminated, truncated = env.accept_step(
-                await self._call(lane, Phase.STEP, env.env.step, action), obs, column
+                await lane.call(Phase.STEP, env.env.step, action), obs, column
             )
             stage.rewards[t, column] = reward
             if terminated or truncated:
                 end_episode(stage, t, column, env, terminated, obs)
-                env.accept_reset(await self._call(lane, Phase.RESET, env.env.reset), obs, column)
+                env.accept_reset(await lane.call(Phase.RESET, env.env.reset), obs, column)
                 state[column] = 0
             elif state.size:
                 state[column, -1] = reward
@@ -232,25 +189,10 @@ class InFlight:
         self._deliver()
         await delivered
 
-    async def _call(self, lane: _Lane, phase: Phase, function: Any, *args: Any, **kwargs: Any) -> Any:
-        lane.phase = phase
-        lane.calls += 1
-        self._pulse.enter(phase, lane.index)
-        result = function(*args, **kwargs)
-        if isinstance(result, CoroutineType) or inspect.isawaitable(result):
-            lane.awaiting = result
-            try:
-                result = await _Stamped(result, self._pulse, phase, lane.index)
-            finally:
-                lane.awaiting = None
-        if lane.overdue:  # it swallowed the cancellation
-            raise TimeoutError
-        return result
+    async def _close(self, lane: Lane) -> None:
+        await lane.call(Phase.CLOSE, self._host.release(lane.index))
 
-    async def _close(self, lane: _Lane) -> None:
-        await self._call(lane, Phase.CLOSE, self._host.release(lane.index))
-
-    async def _close_after_fault(self, lane: _Lane) -> bool:
+    async def _close_after_fault(self, lane: Lane) -> bool:
         """Whether it closed. An error here is a consequence of the fault, and is not reported."""
         try:
             async with asyncio.timeout(_CLOSE_AFTER_FAULT_S):
@@ -279,7 +221,7 @@ class InFlight:
             self._error = error
             self._wake.set()
 
-    def _answer(self, asking: list[tuple[_Lane, asyncio.Future[Any]]]) -> None:
+    def _answer(self, asking: list[tuple[Lane, asyncio.Future[Any]]]) -> None:
         while True:
             columns = np.array([lane.column for lane, _ in asking], int)
             obs = [leaf[columns] for leaf in self._obs]
@@ -324,25 +266,8 @@ class InFlight:
             elapsed_s, last = min(now - last, LONGEST_TICK_S), now
             self._pulse.enter(Phase.LOOP)
             for lane in self._lanes:
-                if lane.awaiting is None or lane.watched_call != lane.calls:
-                    lane.watched_call, lane.waited_s = lane.calls, 0.0
-                else:
-                    self._check(lane, elapsed_s)
+                if warning := lane.watch(elapsed_s, self._rules):
+                    self._news.warnings.append(warning)
+                if lane.stuck:
+                    self._tell(stuck=lane.overdue)
             self._wake.set()
-
-    def _check(self, lane: _Lane, elapsed_s: float) -> None:
-        name = {Phase.BUILD: "start_timeout_s", Phase.RESET: "reset_timeout_s"}.get(lane.phase, "step_timeout_s")
-        deadline = Deadline(getattr(self._rules, name), f"workers.{name}")
-        before, lane.waited_s = lane.waited_s, lane.waited_s + elapsed_s
-        if lane.overdue:
-            if lane.waited_s > deadline.seconds + _CANCEL_S:  # it will not be cancelled: only a kill ends it
-                self._tell(stuck=lane.overdue)
-        elif lane.waited_s >= deadline.seconds:
-            lane.overdue = self._hang(lane, *deadline.missed())
-            lane.task.cancel()
-        elif before < deadline.warn_s <= lane.waited_s:
-            self._news.warnings.append(self._hang(lane, *deadline.nearing()))
-
-    def _hang(self, lane: _Lane, action: str, advice: str) -> Fault:
-        where, stack = describe_dump(dump_coroutine(lane.awaiting))
-        return Fault("hang", action, phase=lane.phase, env=lane.index, where=where, traceback=stack, advice=advice)

@@ -1,0 +1,152 @@
+"""A run from start to end: how it ends, what is saved then, and the record of the outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import time
+from dataclasses import replace
+from typing import Any
+
+from asyncrl import checkpoints
+from asyncrl.errors import Fault, RunFailed
+from asyncrl.process.serve import fault_from
+from asyncrl.run import stored
+from asyncrl.run.best import CANDIDATE
+from asyncrl.run.status import snapshot
+from asyncrl.run.training import Finished, Training
+
+#: How long the learner and the envs get to save and close, once the run has been told to stop.
+STOP_TIMEOUT_S = 5.0
+_FLUSH_S = 0.5
+
+
+class Lifetime:
+    """`ending` is the state that the run will end in, from the moment that is decided."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._context, self._directory = training, training.context, training.directory
+        self.ending: str | None = None
+        self._reason: str | None = None
+        self.error: Fault | None = None
+        self._ended_at: float | None = None
+        self._stop_asked = asyncio.Event()
+        self.done = asyncio.Event()
+
+    @property
+    def state(self) -> str:
+        if self.ending:
+            return self.ending if self._ended_at else "stopping"
+        return "paused" if self._training.paused else "running" if self._training.slots else "starting"
+
+    def snapshot(self) -> dict[str, Any]:
+        return snapshot(self._training, self.state, self._reason, self.error, self._ended_at)
+
+    def request_stop(self, reason: str = "request") -> None:
+        self._end("stopped", reason)
+        self._stop_asked.set()
+
+    @property
+    def refused(self) -> bool:
+        """The settings turned out to be unusable before any training."""
+        return self.error is not None and self.error.kind == "config" and self._training.slots is None
+
+    async def run(self) -> None:
+        """Drive the run from start to end. Whatever happens, everything is reaped and the outcome is recorded."""
+        flusher = asyncio.create_task(self._flush_regularly())
+        try:
+            async with self._context.nursery:
+                await self._train()
+                await self._wind_down()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            flusher.cancel()
+            await asyncio.wait([flusher])
+            try:
+                await self._conclude()
+            finally:
+                self.done.set()
+
+    async def _train(self) -> None:
+        main, stop = asyncio.create_task(self._training.run()), asyncio.create_task(self._stop_asked.wait())
+        try:
+            await asyncio.wait([main, stop], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # the host is cancelling every task, as it shuts down
+            self.request_stop("cancelled")
+        main.cancel()
+        stop.cancel()
+        await asyncio.wait([main, stop])
+        if main.cancelled():
+            return self.request_stop("cancelled")
+        error = main.exception()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        assert error is not None
+        return self._end("finished", str(error)) if isinstance(error, Finished) else self._fail(error)
+
+    async def _wind_down(self) -> None:
+        training, learner = self._training, self._training.learner
+        if self.error and self.error.kind == "stall":
+            self._stop_asked.set()
+        saving = asyncio.create_task(training.save_last())
+        chores = [saving, *(asyncio.create_task(seat.retire()) for seat in training.seats if seat is not learner)]
+        everything = asyncio.create_task(asyncio.wait(chores))
+        patience = asyncio.create_task(self._run_out_of_patience())
+        await asyncio.wait([everything, patience], return_when=asyncio.FIRST_COMPLETED)
+        for task in (*chores, patience):
+            task.cancel()
+        await asyncio.wait([everything, patience])
+        for chore in chores:
+            if not chore.cancelled() and (error := chore.exception()):
+                self._fail(error)
+        if lost := learner.unsaved_steps:
+            kept = f"The last checkpoint is from step {learner.saved[1]:,}" if learner.saved else "There is none"
+            message = f"The learner wrote no closing checkpoint. {kept}, so {lost:,} steps were lost."
+            self._context.events.emit("unsaved", message, steps_lost=lost)
+            if self.ending == "finished":  # a result that was never saved is no result
+                cause = learner.child.lost.result() if learner.child and learner.child.lost.done() else None
+                self._fail(RunFailed(replace(cause or Fault("crash", "was not saved"), outcome=message)))
+
+    async def _run_out_of_patience(self) -> None:
+        await self._stop_asked.wait()
+        await asyncio.sleep(STOP_TIMEOUT_S)
+
+    async def _conclude(self) -> None:
+        directory = self._directory
+        for seat in self._training.seats:
+            seat.state = "stopped"
+        self.ending = self.ending or "stopped"
+        if self.error and self._training.learner.saved and not self.refused:
+            resume = (
+                f"To continue from the last checkpoint: asyncrl run --resume --dir {shlex.quote(str(directory.path))}"
+            )
+            self.error = replace(self.error, advice=f"{self.error.advice}\n{resume}".strip())
+        ended_at = time.monotonic()
+        status = snapshot(self._training, self.ending, self._reason, self.error, ended_at)
+        details = self.error.to_json() if self.error else {}
+        self._context.events.emit(self.ending, **details, reason=self._reason, steps=status["steps"])
+        await directory.flush()
+        if not self.refused:
+            await directory.write_json(stored.SUMMARY, status)
+        for name in (stored.STATUS, stored.HTTP, f"{checkpoints.FOLDER}/{CANDIDATE}"):
+            await directory.remove(name)
+        self._ended_at = ended_at
+
+    async def _flush_regularly(self) -> None:
+        while True:
+            await self._directory.write_json(stored.STATUS, self.snapshot(), sync=False)
+            await self._directory.flush()
+            await asyncio.sleep(_FLUSH_S)
+
+    def _end(self, state: str, reason: str) -> None:
+        if self.ending is None:
+            self.ending, self._reason = state, reason
+            self._context.events.emit("stopping", reason=reason)
+
+    def _fail(self, error: BaseException) -> None:
+        """Only the first failure is the error. Later ones are its consequences."""
+        if self.error is None:
+            fault = error.fault if isinstance(error, RunFailed) else fault_from(error, None, None)
+            self.error = fault.scrubbed(self._context.events.redact)
+            self.ending, self._reason = "failed", fault.kind
