@@ -5,7 +5,12 @@ from tests.harness import QUICK, env
 FAULTY = (env("Faulty", "faulty"), *QUICK, f"algo.name={env('Disturbed', 'algorithms')}", "workers.count=2")
 #: Central inference keeps torch out of the workers, so that a restart is quick.
 CENTRAL = (*FAULTY, "workers.inference=central")
-AWAITED = (env("make_awaited", "faulty"), f"algo.name={env('Audited', 'algorithms')}", "algo.epochs=1")
+AWAITED = (
+    env("make_awaited", "faulty"),
+    f"algo.name={env('Audited', 'algorithms')}",
+    "algo.epochs=1",
+    "algo.rollout_steps=16",
+)
 
 
 def source_line(where):
