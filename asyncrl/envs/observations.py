@@ -17,6 +17,7 @@ from asyncrl.rollout.data import Array
 
 #: The network computes in float32, where anything larger is infinite.
 LARGEST = float(np.finfo(np.float32).max)
+_WHOLE = (int, np.integer)
 Write = Callable[[Any, list[Array], int], None]
 
 
@@ -67,15 +68,16 @@ class Observations:
 
 def _writer(leaf: Leaf, k: int) -> Write:
     shape, dtype, ndarray = leaf.shape, leaf.dtype, np.ndarray
+    also = np.dtype(np.float64) if dtype == np.float32 else dtype  # the commonest liberty, kept off the slow path
     low, high = (int(leaf.low), int(leaf.high)) if leaf.kind == "Discrete" else (0, 0)
 
     def write_box(value: Any, rows: list[Array], i: int) -> None:
-        if type(value) is not ndarray or value.dtype is not dtype or value.shape != shape:
+        if type(value) is not ndarray or value.shape != shape or (value.dtype is not dtype and value.dtype is not also):
             value = _conform(value, leaf)
         rows[k][i] = value
 
     def write_choices(value: Any, rows: list[Array], i: int) -> None:
-        if type(value) is not int or shape or not low <= value <= high:
+        if not isinstance(value, _WHOLE) or shape or not low <= value <= high:
             value = _conform(value, leaf)
             if ((value < leaf.low) | (value > leaf.high)).any():
                 raise BadData(f"{leaf.name} is {value}, expected {leaf.summary(bounds=True)}")
