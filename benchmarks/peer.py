@@ -1,6 +1,6 @@
-"""Time Stable-Baselines3's PPO on one workload, and print its steps per second.
+"""Time Stable-Baselines3 on one workload, and print its steps per second.
 
-python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS
+python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS [DEVICE]
 """
 
 from __future__ import annotations
@@ -8,8 +8,9 @@ from __future__ import annotations
 import sys
 import time
 
+import sb3_contrib
+import stable_baselines3
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
@@ -25,20 +26,21 @@ class Stopwatch(BaseCallback):
         self.marks: list[tuple[float, int]] = []
 
     def _on_rollout_start(self) -> None:
-        self.marks.append((time.monotonic(), self.num_timesteps))
+        if self.num_timesteps >= getattr(self.model, "learning_starts", 0):
+            self.marks.append((time.monotonic(), self.num_timesteps))
 
     def _on_step(self) -> bool:
-        return len(self.marks) < 4 or self.marks[-1][0] - self.marks[0][0] < self.seconds
+        return len(self.marks) < 3 or self.marks[-1][0] - self.marks[0][0] < self.seconds
 
 
-def main(name: str, vector: str, threads: str, seconds: str) -> None:
+def main(name: str, vector: str, threads: str, seconds: str, device: str = "cpu") -> None:
     workload = WORKLOADS[name]
     torch.set_num_threads(int(threads))
     # No Monitor and no VecNormalize: the peer at its fastest, doing less than asyncrl does.
     envs = (DummyVecEnv if vector == "dummy" else SubprocVecEnv)([workload.make] * workload.envs)
-    settings = {"n_steps": workload.rollout_steps, "n_epochs": workload.epochs, "batch_size": workload.minibatch_size}
+    kind = getattr(stable_baselines3, workload.peer_class, None) or getattr(sb3_contrib, workload.peer_class)
     stopwatch = Stopwatch(float(seconds))
-    PPO("MlpPolicy", envs, device="cpu", seed=1, **settings).learn(10**10, stopwatch)
+    kind(env=envs, device=device, seed=1, **{"policy": "MlpPolicy", **workload.peer}).learn(10**10, stopwatch)
     envs.close()
     print(steady_rate(stopwatch.marks))
 

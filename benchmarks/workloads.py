@@ -1,8 +1,9 @@
-"""The speed workloads. Both trainers get the same env, networks, batch, epochs and minibatch."""
+"""The speed workloads. Both trainers get the same env, networks, batch, epochs, minibatch and replay ratio."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import gymnasium
 
@@ -11,21 +12,59 @@ from asyncrl import references
 
 @dataclass(frozen=True)
 class Workload:
+    """`ours` are asyncrl's settings and `peer` the arguments of the peer's class, `peer_class`."""
+
     env: str
     envs: int
-    rollout_steps: int
-    epochs: int
-    minibatch_size: int
+    ours: dict[str, Any]
+    peer: dict[str, Any] = field(default_factory=dict)
+    peer_class: str | None = "PPO"
+    #: The mean time that a step waits, if that and not the CPU is its limit.
+    wait_s: float = 0.0
 
     def make(self) -> gymnasium.Env:
+        if self.env.startswith("ALE/"):
+            import ale_py  # noqa: F401
+
+            frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(self.env, frameskip=1))
+            return gymnasium.wrappers.FrameStackObservation(frames, 4)
         return references.load(self.env)() if ":" in self.env else gymnasium.make(self.env)
 
+    def words(self) -> list[str]:
+        return [self.env, f"env.count={self.envs}", *(f"{key}={value}" for key, value in self.ours.items())]
 
+
+def ppo(env: str, envs: int, steps: int, epochs: int, minibatch: int, ours=(), peer=(), **rest: Any) -> Workload:
+    ours = {"algo.rollout_steps": steps, "algo.epochs": epochs, "algo.minibatch_size": minibatch, **dict(ours)}
+    return Workload(
+        env, envs, ours, {"n_steps": steps, "n_epochs": epochs, "batch_size": minibatch, **dict(peer)}, **rest
+    )
+
+
+_SLOW_S = 0.00824  # the mean of 5 ms x lognormal(0, 1), capped at 250 ms
+_LSTM = {"model.memory": "lstm", "model.memory_size": 256}
+_SHARED_LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"shared_lstm": True, "enable_critic_lstm": False}}
+_REPLAY = {"algo.learning_starts": 100, "algo.n_steps": 1}
 WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", 64, 64, 4, 1024),
-    "halfcheetah": Workload("HalfCheetah-v5", 16, 256, 4, 512),
-    "halfcheetah-small": Workload("HalfCheetah-v5", 8, 256, 10, 64),
-    "slow": Workload("benchmarks.envs:SlowCartPole", 32, 64, 4, 512),
+    "cartpole": ppo("CartPole-v1", 64, 64, 4, 1024),
+    "halfcheetah": ppo("HalfCheetah-v5", 16, 256, 4, 512),
+    "halfcheetah-small": ppo("HalfCheetah-v5", 8, 256, 10, 64),
+    "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}),
+    "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=_SLOW_S),
+    "coroutine": ppo("benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=_SLOW_S),
+    "cartpole-vector": ppo("CartPole-v1", 64, 64, 4, 1024, {"env.vector": True}, peer_class=None),
+    # These three have the peer's defaults.
+    "recurrent": ppo("CartPole-v1", 1, 128, 10, 128, _LSTM, _SHARED_LSTM, peer_class="RecurrentPPO"),
+    "dqn": Workload(
+        "CartPole-v1",
+        1,
+        {"algo.name": "dqn", "algo.minibatch_size": 32, "algo.replay_ratio": 0.25, **_REPLAY},
+        {},
+        "DQN",
+    ),
+    "sac": Workload(
+        "Pendulum-v1", 1, {"algo.name": "sac", "model.hidden": [256, 256], "algo.replay_ratio": 1, **_REPLAY}, {}, "SAC"
+    ),
 }
 
 

@@ -16,10 +16,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI adds")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (os.environ.get("CI") or item.config.getoption("--slow")):
+        pytest.skip("slow; pass --slow")
+
+
 @pytest.fixture(autouse=True)
 def nothing_left(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(TAG, tag := uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     threads = set(threading.enumerate())
     yield
     try:

@@ -88,3 +88,14 @@ class Audit:
                 assert np.isnan(total) or batch.episode_returns[t, column] == total, "return"
                 total = 0.0
         self.streams[stream] = obs[-1].copy(), total
+
+
+def vector(num_envs, env_index, mode="NextStep", poisoned=None):
+    def make(index):
+        def observe(obs):  # a copy, because Gymnasium keeps a final observation by reference across the reset
+            return np.append(obs[:CUE], np.float32("nan") if index == poisoned and obs[TOTAL] > 20 else obs[CUE])
+
+        return gymnasium.wrappers.TransformObservation(Counting(index), observe, None)
+
+    makers = [lambda i=i: make(env_index + i) for i in range(num_envs)]
+    return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode)

@@ -10,7 +10,7 @@ from asyncrl.run.placement import place
 @pytest.mark.parametrize(
     ("envs", "timing", "cores", "more", "expected"),
     [
-        (64, StepTiming(5e-6, 5e-6), 2, {}, (1, False)),
+        (64, StepTiming(5e-6, 5e-6), 2, {}, (2, False)),
         (16, StepTiming(5e-6, 5e-6), 64, {}, (1, False)),
         (16, StepTiming(3e-5, 3e-5), 2, {}, (2, False)),
         (16, StepTiming(0.01, 0.01), 8, {}, (8, False)),

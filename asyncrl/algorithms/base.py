@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from asyncrl import references
@@ -21,6 +22,7 @@ from asyncrl.models.base import Model
 from asyncrl.rollout import Rollout
 
 Metrics = dict[str, Tensor | float]
+Terms = dict[str, Tensor]
 S = TypeVar("S", bound=AlgoConfig)
 M = TypeVar("M", bound=Model)
 
@@ -40,6 +42,8 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         self.model, self._heartbeat = model, heartbeat
         self.device = next(model.parameters()).device
         self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards).to(self.device)
+        #: Call this in place of `gradient_step`. The learner may put a compiled one here.
+        self.step: Callable[..., Terms] = self.gradient_step
         self.setup()
 
     def setup(self) -> None:
@@ -71,6 +75,10 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         """Learn from one batch and return metrics, or only keep it and return None. `steps` came before it."""
 
+    def gradient_step(self, *args: Any, **kwargs: Any) -> Terms:
+        """Optional: loss, gradient and optimiser, as a function of tensors whose values never reach Python."""
+        raise NotImplementedError
+
     def trial(self, rollout: Rollout[Tensor]) -> None:
         """Prove on a small blank batch that updates can run. The runtime then restores `state_dict()`."""
         self.update(rollout, 0)
@@ -82,6 +90,9 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
     def optimizer_for(self, parameters: Iterable[nn.Parameter], betas: tuple[float, float] = ADAM) -> Optimizer:
         """Each of its steps tells the supervisor that the learner is alive."""
         return Optimizer(parameters, betas, float(self.settings.max_grad_norm), self._heartbeat)
+
+    def scalar(self, value: float) -> Tensor:
+        return torch.full((), value, device=self.device)
 
     def learning_rate(self, steps: int) -> float:
         left = max(0.0, 1 - steps / self.config.total_steps) if self.settings.lr_schedule == "linear" else 1.0

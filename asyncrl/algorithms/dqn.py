@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from asyncrl.algorithms.base import Terms
 from asyncrl.algorithms.off_policy import OffPolicy, Target
 from asyncrl.config import Config
 from asyncrl.config.algorithms import DQNConfig
@@ -50,17 +51,23 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
         with torch.no_grad():
             return self._priorities(torch.cat([torch.sub(*self._q_and_target(self.read(part))) for part in chunks]))
 
-    def learn(self, batch: Transitions[Tensor], places: Array, priorities: Array, lr: float) -> dict[str, Tensor]:
+    def learn(self, lr: Tensor, batches: list[Transitions[Tensor]], places: Array, priorities: Array) -> list[Terms]:
         # (N * P(i))^-beta over its greatest value in the minibatch, in which N and the total priority cancel.
-        weights = to_tensor((priorities.min() / priorities) ** self.settings.importance_exponent, self.device)
+        weights = (priorities.min(1, keepdims=True) / priorities) ** self.settings.importance_exponent
+        results, before = [], int(self.optimizer.steps)
+        for batch, row in zip(batches, to_tensor(weights, self.device), strict=True):
+            results.append(self.step(lr, batch, row))
+            if (before + len(results)) % self.settings.target_every == 0:
+                self.target.follow(1.0)
+        self._replay.prioritize(places.ravel(), self._priorities(torch.cat([terms.pop("errors") for terms in results])))
+        return results
+
+    def gradient_step(self, lr: Tensor, batch: Transitions[Tensor], weights: Tensor) -> Terms:
         q, target = self._q_and_target(batch)
         loss = (weights * F.huber_loss(q, target, reduction="none")).mean()
-        grad_norm = self.optimizer.step(loss, lr)
         errors = q.detach() - target
-        self._replay.prioritize(places, self._priorities(errors))
-        if int(self.optimizer.steps) % self.settings.target_every == 0:
-            self.target.follow(1.0)
-        return {"q_loss": loss, "td_error": errors.abs().mean(), "value_mean": q.mean(), "grad_norm": grad_norm}
+        terms = {"errors": errors, "q_loss": loss, "td_error": errors.abs().mean(), "value_mean": q.mean()}
+        return {**terms, "grad_norm": self.optimizer.step(loss, lr)}
 
     def _q_and_target(self, batch: Transitions[Tensor]) -> tuple[Tensor, Tensor]:
         """Double Q-learning: the online network picks the next action, and the target network values it."""

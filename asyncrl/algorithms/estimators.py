@@ -11,10 +11,10 @@ def discounted_sums(x: Tensor, decay: Tensor) -> Tensor:
 
     Each round doubles how far ahead a row has summed, so this takes log2(T) rounds and not T.
     """
-    y, decay, reach = x.clone(), decay.clone(), 1
+    y, reach = x, 1
     while reach < len(y):
-        y[:-reach] += decay[:-reach] * y[reach:]
-        decay[:-reach] = decay[:-reach] * decay[reach:]
+        y = torch.cat([torch.addcmul(y[:-reach], decay[: len(y) - reach], y[reach:]), y[-reach:]])
+        decay = decay[:-reach] * decay[reach:]
         reach *= 2
     return y
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from asyncrl.models.actor_critic import Inputs
 from asyncrl.rollout import Rollout
-from asyncrl.rollout.data import PER_COLUMN, by_column
+from asyncrl.rollout.data import PER_COLUMN, by_column, final_rows
 
 
 def minibatches(inputs: Inputs, targets: Sequence[Tensor], size: int) -> Iterator[tuple[Inputs, Sequence[Tensor]]]:
@@ -42,12 +40,17 @@ def column_groups(rollout: Rollout[Tensor], size: int, epochs: int) -> Iterator[
     """Passes over a batch in rollouts of whole columns, of about `size` steps each."""
     columns = len(rollout.envs)
     count = min(columns, max(1, round(rollout.rewards.numel() / size)))
-    final_rows = rollout.truncated.flatten().cumsum(0).view_as(rollout.truncated) - 1
+    if count == 1:
+        yield from [rollout] * epochs
+        return
     for _ in range(epochs):
-        for index in torch.randperm(columns).to(final_rows.device).tensor_split(count):
-            group = by_column(rollout, partial(torch.index_select, dim=1, index=index), itemgetter(index), "final_obs")
-            rows = final_rows[:, index][group.truncated]
-            yield replace(group, final_obs=[leaf[rows] for leaf in rollout.final_obs])
+        for index in torch.randperm(columns).to(rollout.rewards.device).tensor_split(count):
+            timed, untimed = (partial(torch.index_select, dim=dim, index=index) for dim in (1, 0))
+            group = by_column(rollout, timed, untimed, "final_obs")
+            if len(rollout.final_obs[0]):
+                rows = timed(final_rows(rollout.truncated))[group.truncated]
+                group.final_obs = [leaf[rows] for leaf in rollout.final_obs]
+            yield group
 
 
 def joined(rollouts: Sequence[Rollout[Tensor]]) -> Rollout[Tensor]:
@@ -68,4 +71,5 @@ def joined(rollouts: Sequence[Rollout[Tensor]]) -> Rollout[Tensor]:
 
 @torch.no_grad()
 def averaged(results: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([result[name] for result in results]).mean() for name in results[0]}
+    means = torch.stack([value for result in results for value in result.values()]).view(len(results), -1).mean(0)
+    return dict(zip(results[0], means.unbind(), strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.algorithms.base import Algorithm, M, Metrics, steps_for_batch
+from asyncrl.algorithms.base import Algorithm, M, Metrics, Terms, steps_for_batch
 from asyncrl.algorithms.minibatches import averaged
 from asyncrl.config import Config
 from asyncrl.config.algorithms import ReplayConfig
@@ -24,8 +24,8 @@ from asyncrl.rollout.data import Array
 
 S = TypeVar("S", bound=ReplayConfig)
 N = TypeVar("N", bound=nn.Module)
-#: Minibatches drawn from the replay in one go. Their priorities are at most this many steps old.
-_DRAWN_TOGETHER = 4
+#: Minibatches drawn from the replay in one go, if their observations are small. Priorities are that many steps old.
+_DRAWN_TOGETHER, _DRAWN_BYTES = 16, 1 << 23
 _LEAST_BATCHES = 8
 
 
@@ -39,6 +39,7 @@ class OffPolicy(Algorithm[S, M]):
         batch = int(self.config.env.count) * int(self.settings.rollout_steps)
         self._replay = self._new_replay(batch, self.settings.replay_size)
         self._owed = 0.0
+        self._obs_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.spaces.obs_specs)
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
@@ -57,8 +58,8 @@ class OffPolicy(Algorithm[S, M]):
         return 1.0
 
     @abstractmethod
-    def learn(self, batch: Transitions[Tensor], places: Array, priorities: Array, lr: float) -> dict[str, Tensor]:
-        """One gradient step on a minibatch."""
+    def learn(self, lr: Tensor, batches: list[Transitions[Tensor]], places: Array, priorities: Array) -> list[Terms]:
+        """One gradient step on each minibatch. `places` and `priorities` are [minibatches, size]."""
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         self.scale_rewards.observe(rollout)
@@ -79,8 +80,7 @@ class OffPolicy(Algorithm[S, M]):
         self._replay = real
 
     def buffer_bytes(self) -> int:
-        each = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.spaces.obs_specs)
-        return min(each * self.settings.replay_size, int(self.settings.replay_memory_mb * 1e6))
+        return min(self._obs_bytes * self.settings.replay_size, int(self.settings.replay_memory_mb * 1e6))
 
     def read(self, places: Array) -> Transitions[Tensor]:
         """Transitions on the device, with scaled returns and raw observations."""
@@ -92,14 +92,12 @@ class OffPolicy(Algorithm[S, M]):
     def _learn(self, count: int, lr: float) -> Metrics:
         size, results = int(self.settings.minibatch_size), []
         random = np.random.default_rng(int(torch.randint(2**62, ())))
+        together = max(1, min(_DRAWN_TOGETHER, _DRAWN_BYTES // (size * self._obs_bytes)))
         self.train()
-        for done in range(0, count, _DRAWN_TOGETHER):
-            places, priorities = self._replay.sample(min(_DRAWN_TOGETHER, count - done) * size, random)
-            drawn = self.read(places)
-            for part in (slice(start, start + size) for start in range(0, len(places), size)):
-                obs, next_obs = ([leaf[part] for leaf in leaves] for leaves in (drawn.obs, drawn.next_obs))
-                batch = Transitions(obs, drawn.actions[part], drawn.returns[part], drawn.discounts[part], next_obs)
-                results.append(self.learn(batch, places[part], priorities[part], lr))
+        for done in range(0, count, together):
+            places, priorities = self._replay.sample(min(together, count - done) * size, random)
+            batches = _split(self.read(places), size)
+            results += self.learn(self.scalar(lr), batches, places.reshape(-1, size), priorities.reshape(-1, size))
         self.eval()
         stored = min(self._replay.steps, self._replay.capacity)
         return {**averaged(results), "gradient_steps": self.optimizer.steps, "replay_steps": stored, "lr": lr}
@@ -110,15 +108,21 @@ class OffPolicy(Algorithm[S, M]):
         return Replay(max(size, least), algo.gamma, algo.n_steps, algo.replay_memory_mb * 1e6, least)
 
 
+def _split(drawn: Transitions[Tensor], size: int) -> list[Transitions[Tensor]]:
+    obs, next_obs = (zip(*(x.split(size) for x in leaves), strict=True) for leaves in (drawn.obs, drawn.next_obs))
+    others = (x.split(size) for x in (drawn.actions, drawn.returns, drawn.discounts))
+    return [Transitions(*fields) for fields in zip(obs, *others, next_obs, strict=True)]
+
+
 class Target(nn.Module, Generic[N]):
     """A lagging copy of a network's parameters."""
 
     def __init__(self, source: N) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
-        self._pairs = list(zip(self.network.parameters(), source.parameters(), strict=True))
+        self._ours: list[Tensor] = list(self.network.parameters())
+        self._theirs: list[Tensor] = list(source.parameters())
 
     @torch.no_grad()
     def follow(self, rate: float) -> None:
-        for ours, theirs in self._pairs:
-            ours.lerp_(theirs, rate)
+        torch._foreach_lerp_(self._ours, self._theirs, rate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -23,6 +24,8 @@ class Optimizer(nn.Module):
     steps: Tensor
     mean: Tensor
     square: Tensor
+    flat: Tensor
+    log_betas: Tensor
 
     def __init__(
         self,
@@ -34,25 +37,27 @@ class Optimizer(nn.Module):
         super().__init__()
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._betas, self._max_norm, self._heartbeat = betas, max_norm, heartbeat
-        self._flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
-        self._parts = self._flat.split([parameter.numel() for parameter in self._trained])
+        flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
+        self._parts = flat.split([parameter.numel() for parameter in self._trained])
         self._link()
-        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros_like(self._flat))
-        self.register_buffer("square", torch.zeros_like(self._flat))
+        self.register_buffer("flat", flat, persistent=False)
+        self.register_buffer(
+            "log_betas", flat.new_tensor([math.log(beta or 1e-30) for beta in betas]), persistent=False
+        )
+        self.register_buffer("steps", flat.new_zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros_like(flat))
+        self.register_buffer("square", torch.zeros_like(flat))
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
-        """Take one step down `loss`, and return the gradient's norm before clipping."""
+    def step(self, loss: Tensor, lr: Tensor | float) -> Tensor:
+        """Take one step down `loss`, and return the gradient's norm before clipping. Nothing waits for a GPU."""
         gradients = torch.autograd.grad(loss, self._trained, allow_unused=True, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in gradients])
         norm: Tensor = torch.linalg.vector_norm(gradient)
-        gradient *= self._max_norm / norm.clamp(min=self._max_norm)
-        steps = int(self.steps.add_(1))
-        self.mean.lerp_(gradient, 1 - self._betas[0])
-        self.square.lerp_(gradient.square_(), 1 - self._betas[1])
-        root_bias = (1 - self._betas[1] ** steps) ** 0.5
-        size = lr * root_bias / (1 - self._betas[0] ** steps)
-        self._flat.addcdiv_(self.mean, self.square.sqrt().add_(_EPSILON * root_bias), value=-size)
+        gradient /= norm.div(self._max_norm).clamp_(min=1)
+        mean = self.mean.lerp_(gradient, 1 - self._betas[0])
+        square = self.square.lerp_(gradient.square_(), 1 - self._betas[1])
+        mean_bias, square_bias = (self.steps.add_(1) * self.log_betas).expm1_().neg_().unbind()  # 1 - beta^steps
+        self.flat.addcdiv_(mean * (lr / mean_bias), (square / square_bias).sqrt_().add_(_EPSILON), value=-1)
         self._link()
         self._heartbeat()
         return norm

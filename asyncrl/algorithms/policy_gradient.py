@@ -42,11 +42,11 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
         self.model.train()
         self.scale_rewards.observe(rollout)
         groups = column_groups(rollout, int(algo.minibatch_size), int(algo.epochs))
-        metrics = averaged([self._step(group, lr) for group in groups])
+        metrics = averaged([self.step(self.scalar(lr), group) for group in groups])
         self.model.eval().observe(rollout)
         return {**metrics, "lr": lr}
 
-    def _step(self, rollout: Rollout[Tensor], lr: float) -> dict[str, Tensor]:
+    def gradient_step(self, lr: Tensor, rollout: Rollout[Tensor]) -> dict[str, Tensor]:
         algo = self.settings
         _, policy, values, next_values = self.model.review(rollout)
         log_prob, entropy = policy.log_prob_and_entropy(rollout.actions.flatten(0, 1))

@@ -7,6 +7,7 @@ the behaviour policy. With no lag, every weight is 1 and this is plain PPO.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from asyncrl.algorithms.base import Algorithm, Metrics, steps_for_batch
 from asyncrl.algorithms.estimators import generalized_advantages
-from asyncrl.algorithms.minibatches import joined, minibatches
+from asyncrl.algorithms.minibatches import averaged, joined, minibatches
 from asyncrl.config import Config
 from asyncrl.config.algorithms import PPOConfig
 from asyncrl.envs.spaces import Spaces
@@ -73,18 +74,13 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         weighted = (advantages - advantages.mean()) / (spread + 1e-8) * log_importance.exp().clamp(max=_MOST_IMPORTANCE)
 
         model.train()
-        targets = (actions, start_log_prob, weighted, returns, *start)
+        targets, rate = (actions, start_log_prob, weighted, returns, *start), self.scalar(lr)
         for _ in range(int(algo.epochs)):
-            last_epoch = []
-            for part, part_targets in minibatches(inputs, targets, int(algo.minibatch_size)):
-                loss, terms = self._loss(part, *part_targets)
-                last_epoch.append((*terms, self.optimizer.step(loss, lr)))
+            last_epoch = [self.step(rate, *part) for part in minibatches(inputs, targets, int(algo.minibatch_size))]
         model.eval()
 
         with torch.no_grad():
-            log_ratios, *scalars = zip(*last_epoch, strict=True)
-            policy_loss, value_loss, entropy, grad_norm = (torch.stack(column).mean() for column in scalars)
-            log_ratio = torch.cat(log_ratios)
+            log_ratio = torch.cat([terms.pop("log_ratio") for terms in last_epoch])
             if start:
                 bound = self._adapt_kl_weight(model.head.unpack(*start).kl_to(model.review(rollout)[1]))
             else:
@@ -92,16 +88,17 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
                 bound = {"kl": (log_ratio.expm1() - log_ratio).mean(), "clip_fraction": clipped.float().mean()}
         model.observe(rollout)
         return {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-            "grad_norm": grad_norm,
+            **averaged(last_epoch),
             **bound,
             "lag_log_ratio": log_importance.abs().mean(),
             "value_mean": values.mean(),
             "explained_variance": 1 - spread.square() / returns.var(correction=0).clamp(min=1e-12),
             "lr": lr,
         }
+
+    def gradient_step(self, lr: Tensor, inputs: Inputs, targets: Sequence[Tensor]) -> dict[str, Tensor]:
+        loss, terms = self._loss(inputs, *targets)
+        return {**terms, "grad_norm": self.optimizer.step(loss, lr)}
 
     def _loss(
         self,
@@ -111,7 +108,7 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         advantages: Tensor,
         returns: Tensor,
         start_policy: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         algo = self.settings
         policy, values = self.model.forward(inputs)
         log_prob, entropy = policy.log_prob_and_entropy(actions)
@@ -128,7 +125,7 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         loss = torch.add(policy_loss, value_loss, alpha=algo.value_weight)
         if algo.entropy_weight:
             loss = torch.sub(loss, entropy, alpha=float(algo.entropy_weight))
-        return loss, (log_ratio, policy_loss, value_loss, entropy)
+        return loss, {"log_ratio": log_ratio, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _adapt_kl_weight(self, kl: Tensor) -> dict[str, Tensor]:
         excess = kl / self.settings.kl_target - 1

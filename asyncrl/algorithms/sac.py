@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asyncrl.algorithms.base import Terms
 from asyncrl.algorithms.off_policy import OffPolicy, Target
 from asyncrl.config import Config
 from asyncrl.config.algorithms import SACConfig
@@ -44,19 +45,23 @@ class SAC(OffPolicy[SACConfig, SquashedGaussian]):
     def build_model(cls, config: Config, spaces: Spaces) -> SquashedGaussian:
         return SquashedGaussian(spaces, config.model)
 
-    def learn(self, batch: Transitions[Tensor], places: Array, priorities: Array, lr: float) -> dict[str, Tensor]:
+    def learn(self, lr: Tensor, batches: list[Transitions[Tensor]], places: Array, priorities: Array) -> list[Terms]:
+        shape = (2, *batches[0].actions.shape)
+        return [self.step(lr, batch, torch.randn(shape, device=self.device)) for batch in batches]
+
+    def gradient_step(self, lr: Tensor, batch: Transitions[Tensor], noise: Tensor) -> Terms:
         actor, temperature = self.model, self.log_temperature.detach().exp()
         obs = actor.encoder.prepare(batch.obs)
         with torch.no_grad():
             following = actor.encoder.prepare(batch.next_obs)
-            next_actions, next_log_prob = actor.forward(following)
+            next_actions, next_log_prob = actor.forward(following, noise[0])
             soft_value = self.target.network.forward(following, next_actions).amin(1) - temperature * next_log_prob
             target = batch.returns + batch.discounts * soft_value
         q = self.critics.forward(obs, batch.actions)
         q_loss = (q - target[:, None]).square().mean()
         grad_norm = self.critic_optimizer.step(q_loss, lr)
 
-        actions, log_prob = actor.forward(obs)
+        actions, log_prob = actor.forward(obs, noise[1])
         policy_loss = (temperature * log_prob - self.critics.forward(obs, actions).amin(1)).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_temperature * (entropy + actor.action_size)  # the target is -1 per dimension

@@ -44,6 +44,7 @@ class EnvConfig(Section):
     max_episode_steps: Count | None = Field(
         default=None, description="Truncate episodes here. It replaces a registered id's limit."
     )
+    vector: bool = Field(default=False, description="Step each worker's envs through the env's own vector form.")
 
 
 class WorkersConfig(Section):
@@ -87,6 +88,13 @@ class ModelConfig(Section):
 class LearnerConfig(Section):
     device: str = Field(
         default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
+    )
+    compile: bool | Auto = Field(
+        default="auto",
+        description="Compile the gradient step. `auto`: on a CPU, in the background, if the run is long enough.",
+    )
+    precision: Literal["float32", "tf32", "bfloat16"] = Field(
+        default="float32", description="`tf32` is for CUDA. `bfloat16` applies to the CNN for pictures, and implies it."
     )
     timeout_s: Positive = Field(default=300, description="Deadline with work in hand and no gradient step finished.")
     max_restarts: Whole = Field(default=3, description="Restarts of the learner, and of the inference server.")
@@ -162,6 +170,10 @@ class Config(Section):
             problems.append("deterministic needs workers.inference=local, as central batches depend on timing")
         if self.model.feed_previous and self.model.memory == "none":
             problems.append("model.feed_previous needs model.memory=lstm or gru")
+        if self.env.vector and self.env.max_episode_steps:
+            problems.append("a vector env keeps its own time limit, so give env.max_episode_steps in env.kwargs")
+        if self.env.vector and self.algo.max_policy_lag == 0:
+            problems.append("env.vector needs algo.max_policy_lag above 0, as its envs end rollouts at different times")
         if problems:
             raise ValueError("\n  ".join(problems))
         return self

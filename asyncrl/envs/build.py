@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from asyncrl import references
+from asyncrl.envs.vector import Single, Vector
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.messages import EnvRecipe
 
@@ -44,12 +45,14 @@ class EnvMaker:
         source, self._kwargs, wrappers = pickle.loads(recipe.payload)
         self._source = _resolve(source) if isinstance(source, str) else source
         self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
-        self._recipe, self._limit = recipe, recipe.max_episode_steps
+        self.recipe, self._limit = recipe, recipe.max_episode_steps
         self.known_coroutine = _is_coroutine(self._source)
 
     def create(self, index: int) -> Any:
         """Call the class or factory. What it returns may still have to be awaited before `finish`."""
         source = self._source
+        if self.recipe.vector:
+            return Single(self.create_vector(index, 1))
         if not isinstance(source, EnvSpec):
             return source(**self._arguments(source, index))
         try:
@@ -62,27 +65,46 @@ class EnvMaker:
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f"{source.id} needs a package that is missing: {error}\n{_ENVS_EXTRA}") from None
 
+    def create_vector(self, first: int, count: int) -> Vector:
+        source = self._source
+        if not isinstance(source, EnvSpec):
+            if not _takes(source, "num_envs"):
+                raise ConfigError("With env.vector, the env's class or factory must take `num_envs`.")
+            env = source(**{**self._arguments(source, first), "num_envs": count})
+        elif source.vector_entry_point is None:
+            raise ConfigError(f"{source.id} has no vector form of its own. Leave env.vector off.")
+        else:
+            # As for ALE's single env: true scores, and only the threads that this worker was meant to have.
+            ours: dict[str, Any] = {"render_mode": "rgb_array"} if self.recipe.render else {}
+            if "ale_py" in str(source.vector_entry_point):
+                ours = {"reward_clipping": False, "num_threads": 1}
+            env = gymnasium.make_vec(source, count, "vector_entry_point", **{**ours, **self._kwargs})
+        return Vector(self._wrapped(env), count)
+
     def finish(self, env: Any) -> Built:
         limit = self._limit
+        if isinstance(env, Single):
+            return Built(env, False, None, False, self.recipe.info_keys)
         own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         if isinstance(self._source, EnvSpec) and _is_coroutine(env):  # Gymnasium's own wrappers cannot await
             env, limit = env.unwrapped, limit or own_limit
-        for wrapper, kwargs in self._wrappers:
-            env = wrapper(env, **kwargs)
-        _check_interface(env)
+        _check_interface(env := self._wrapped(env))
         timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
         emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames
-        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator, self._recipe.info_keys)
+        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator, self.recipe.info_keys)
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrapper, kwargs in self._wrappers:
+            env = wrapper(env, **kwargs)
+        return env
 
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
-        arguments, parameters = dict(self._kwargs), set[str]()
-        with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
-            parameters = set(inspect.signature(factory).parameters)
-        if "env_index" in parameters:
+        arguments = dict(self._kwargs)
+        if _takes(factory, "env_index"):
             arguments["env_index"] = index
-        if self._recipe.render:
+        if self.recipe.render:
             modes = getattr(factory, "metadata", {}).get("render_modes")
-            if ("rgb_array" in modes) if modes else "render_mode" in parameters:
+            if ("rgb_array" in modes) if modes else _takes(factory, "render_mode"):
                 arguments["render_mode"] = "rgb_array"
         return arguments
 
@@ -99,6 +121,12 @@ def definition(env: Any, method: str) -> str:
     owner = next((w for w in wrappers if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
     code = getattr(inspect.unwrap(getattr(owner, method)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _takes(factory: Callable[..., Any], name: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
+        return name in inspect.signature(factory).parameters
+    return False
 
 
 def _layers(env: Any) -> list[Any]:
@@ -134,7 +162,7 @@ def _atari(spec: EnvSpec, arguments: dict[str, Any]) -> Any:
 
 def _check_interface(env: Any) -> None:
     if isinstance(env, gymnasium.vector.VectorEnv):
-        raise ConfigError("The env is a vector env. Name a single env, and set env.count.")
+        raise ConfigError("The env is a vector env. Set env.vector=true, or name a single env.")
     missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
     if missing:
         raise ConfigError(f"The env is a {type(env).__name__}, which has no {', '.join(missing)}.")

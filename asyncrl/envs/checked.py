@@ -74,16 +74,8 @@ class CheckedEnv:
         except BadData as error:
             self.refuse(str(error))
         self.total_reward += reward
-        self._info = info
+        self.info = info
         return reward, terminated, truncated
-
-    def info_values(self) -> list[float]:
-        """The last step's numbers under `log.info_keys`. Anything else is NaN, and is left out of the means."""
-        values = [math.nan] * len(self.info_keys)
-        for i, key in enumerate(self.info_keys):
-            with contextlib.suppress(BadData, LookupError, TypeError):
-                values[i] = _number(self._info[key], key)
-        return values
 
     def require(self, expected: Spaces) -> None:
         if differences := self.spaces.differences(expected):
@@ -115,6 +107,15 @@ class CheckedEnv:
             if final:  # an env has no reason to mask the actions after its last step
                 return np.ones(sum(self.spaces.choices), bool)
             raise BadData(f"{self._mask_source}['action_mask'] is missing") from None
+
+
+def info_values(info: Any, keys: tuple[str, ...]) -> list[float]:
+    """The numbers under `log.info_keys`. Anything else is NaN, and is left out of the means."""
+    values = [math.nan] * len(keys)
+    for i, key in enumerate(keys):
+        with contextlib.suppress(BadData, LookupError, TypeError):
+            values[i] = _number(info[key], key)
+    return values
 
 
 def _number(value: Any, name: str) -> float:

@@ -29,12 +29,25 @@ class Observations:
         self._floats = [(k, leaf) for k, leaf in enumerate(leaves) if leaf.dtype.kind == "f"]
         self._group_starts = np.cumsum([0, *spaces.choices[:-1]])
         writers = [_writer(leaf, k) for k, leaf in enumerate(leaves)]
+        self._writers = list(zip(leaves, writers, strict=True))
 
         def write_tree(obs: Any, rows: list[Array], i: int) -> None:
             for leaf, write in zip(leaves, writers, strict=True):
                 write(_descend(obs, leaf), rows, i)
 
         self.write: Write = write_tree if "items" in spaces.observation.description else writers[0]
+
+    def write_all(self, batch: Any, rows: list[Array]) -> None:
+        """Every row at once, from a vector env."""
+        for (leaf, write), into in zip(self._writers, rows, strict=False):
+            values = _descend(batch, leaf)
+            if leaf.kind == "Box" and getattr(values, "shape", None) == into.shape and values.dtype == into.dtype:
+                into[:] = values
+            elif not hasattr(values, "__len__") or len(values) != len(into):
+                raise BadData(f"{leaf.name} is {reprlib.repr(values)}, expected {len(into)} rows")
+            else:
+                for i, value in enumerate(values):
+                    write(value, rows, i)
 
     def write_mask(self, mask: Any, rows: list[Array], i: int, *, final: bool = False) -> None:
         """A mask is flat, or has one part for each choice. After an episode's last step it may allow nothing."""

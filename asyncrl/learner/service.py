@@ -6,7 +6,9 @@ import io
 import math
 import os
 import signal
+import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +23,8 @@ from asyncrl.config import Config
 from asyncrl.config.sources import from_text
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
+from asyncrl.learner.stepper import Stepper, wants_stepper
+from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.process.pulse import Pulse
@@ -36,6 +40,7 @@ from asyncrl.rollout.progress import Progress
 LARGE_MODEL = 100_000
 _MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
+_BAKED_IN = {"algo.entropy_weight"}
 
 
 class Learner(Service):
@@ -45,6 +50,7 @@ class Learner(Service):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         keep_freed_memory()
+        torch.set_num_threads(1)
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
     def prepare(
@@ -64,18 +70,22 @@ class Learner(Service):
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())
         self._device = choose_device(config.learner.device, large=parameters >= LARGE_MODEL)
-        threaded = parameters >= LARGE_MODEL and self._device.type == "cpu" and not config.deterministic
-        torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
         if config.deterministic and self._device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        self._algorithm = kind(config, spaces, model.to(self._device), lambda: self.pulse.proceed(Phase.UPDATE)).eval()
+        heartbeat = partial(self.pulse.proceed, Phase.UPDATE)
+        self._algorithm = kind(config, spaces, model.to(self._device), heartbeat).eval()
+        set_precision(self._algorithm, config.learner.precision)
+        trained = sum(parameter.numel() for parameter in self._algorithm.parameters() if parameter.requires_grad)
+        threaded = trained >= LARGE_MODEL and self._device.type == "cpu" and not config.deterministic
+        torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
         self._check_memory()
         self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
         self._finished = np.zeros(int(config.env.count), bool)
         if checkpoint:
             _restore(self._algorithm, config, checkpoint)
-        self._before = _copied(self._algorithm.state_dict())
+        self._before: dict[str, torch.Tensor] = {}
+        self._remember(self._algorithm.state_dict())
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
         shapes = Shapes(
             spaces.obs_specs,
@@ -88,6 +98,10 @@ class Learner(Service):
         self.pulse.enter(Phase.UPDATE)
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
         self._undo()
+        self._stepper = None
+        if wants_stepper(config, self._device):
+            self._algorithm.step = self._stepper = Stepper(self._algorithm, heartbeat, self._training_left)
+        self._began = time.monotonic(), self._progress.steps
         torch.manual_seed(int(seeds))
         return Prepared(settings, shapes, str(self._device), model.summary, parameters, self._progress)
 
@@ -97,6 +111,8 @@ class Learner(Service):
 
     def retune(self, values: dict[str, Any]) -> None:
         algorithm = self._algorithm
+        if self._stepper and any(algorithm.config.get(key) != values[key] for key in values.keys() & _BAKED_IN):
+            self._stepper.forget()
         algorithm.config = algorithm.config.updated(values)
         algorithm.settings = algorithm.config.algo
 
@@ -112,19 +128,20 @@ class Learner(Service):
         except BaseException:
             self._undo()
             raise
-        state = self._algorithm.state_dict()  # read afresh, as a module may have replaced a buffer
+        state = self._algorithm.state_dict(keep_vars=True)  # read afresh, as a module may have replaced a buffer
         wrong = [name for name, value in metrics.items() if not math.isfinite(value)] or self._non_finite(state)
         if wrong:
             self._undo()
             fault = Fault("non_finite", "got a NaN or an infinity", f"{', '.join(wrong[:5])}", phase=Phase.UPDATE)
             return Updated(self._progress, self._arena.weights.latest, {}, fault)
-        self._before = _copied(state)
+        self._remember(state)
         self._count(batch, updated=learned is not None)
         if learned is None:
             return Updated(self._progress, self._arena.weights.latest, {})
         metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
         metrics |= {f"info/{key}": fmean(values) for key, values in self._progress.infos.items()}
-        return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics)
+        news = self._stepper.take_news() if self._stepper else []
+        return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news)
 
     def save(self, folder: Path, name: str | None, keep: int, meta: dict[str, Any]) -> tuple[Path, Progress] | Fault:
         """Write a checkpoint under `name`, or else as the next periodic one."""
@@ -141,7 +158,14 @@ class Learner(Service):
             return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
         return path, self._progress
 
+    def _training_left(self) -> float:
+        config, (since, first), steps = self._algorithm.config, self._began, self._progress.steps
+        by_time = (config.max_time_s or math.inf) / (time.monotonic() - since) - 1
+        return min(by_time, (config.total_steps - steps) / (steps - first)) if steps > first else 0.0
+
     def _on_device(self, batch: Rollout[Array]) -> Rollout[torch.Tensor]:
+        if self._device.type == "cuda" and self._algorithm.config.learner.compile is True:
+            return batch.map(lambda array: to_tensor(array).pin_memory().to(self._device, non_blocking=True))
         return batch.map(lambda array: to_tensor(array, self._device))
 
     def _check_memory(self) -> None:
@@ -154,15 +178,24 @@ class Learner(Service):
     def _undo(self) -> None:
         self._algorithm.eval().load_state_dict(self._before)
 
+    @torch.no_grad()
+    def _remember(self, state: dict[str, torch.Tensor]) -> None:
+        self._before = {name: tensor.clone() for name, tensor in state.items()}
+
+    @torch.no_grad()
     def _non_finite(self, state: dict[str, torch.Tensor]) -> list[str]:
         floats = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
-        if torch.stack([tensor.sum().cpu() for tensor in floats.values()]).isfinite().all():
+        if torch.cat([x.to(self._device).flatten() for x in floats.values()]).sum().isfinite():
             return []
         # A buffer may hold infinities on purpose, as an attention mask does.
         return [name for name, x in floats.items() if (self._before[name].isfinite() & ~x.isfinite()).any()]
 
     def _arrays(self) -> dict[str, Array]:
-        return {name: tensor.cpu().numpy() for name, tensor in self._algorithm.model.state_dict().items()}
+        return {
+            name.removeprefix("model."): tensor.cpu().numpy()
+            for name, tensor in self._before.items()
+            if name.startswith("model.")
+        }
 
     def _count(self, batch: Rollout[Array], *, updated: bool) -> None:
         ended = batch.terminated | batch.truncated
@@ -177,10 +210,6 @@ class Learner(Service):
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
         for key, values in zip(self._algorithm.config.log.info_keys, batch.episode_infos[ended].T, strict=True):
             self._progress.add_info(key, values.tolist())
-
-
-def _copied(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tensor.clone() for name, tensor in state.items()}
 
 
 def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:

@@ -15,6 +15,7 @@ from asyncrl.models.distributions import ActionHead, Distribution
 from asyncrl.models.layers import MLP
 from asyncrl.models.memory import Memory
 from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import final_rows
 
 #: The most input elements that go through the encoder at once outside a minibatch, to bound the memory of a CNN.
 _CHUNK_ELEMENTS = 1 << 23
@@ -91,9 +92,8 @@ class ActorCritic(Model):
         steps, columns = rollout.rewards.shape
         prepared = self.encoder.prepare([x.flatten(0, 1) for x in rollout.obs])
         features = self._encode(prepared)
-        rows, places = rollout.truncated.nonzero(as_tuple=True)
         count, final = steps * columns, None
-        if len(rows):  # with a spare row, as batch normalisation refuses a single one
+        if len(rollout.final_obs[0]):  # with a spare row, as batch normalisation refuses a single one
             final = self._encode(self.encoder.prepare([torch.cat([x, x[:1]]) for x in rollout.final_obs]))[:-1]
         mask = rollout.obs[-1][:steps].flatten(0, 1) if self.masked else None
         inputs = Inputs([x[:count] for x in prepared], mask)
@@ -108,9 +108,10 @@ class ActorCritic(Model):
             timed_mask = rollout.obs[-1][:steps] if self.masked else None
             inputs = Inputs(timed, timed_mask, whole.previous[:steps], whole.starts[:steps], whole.state)
         values = self.critic.forward(features).view(steps + 1, columns)
-        next_values = values[1:].detach().clone()
+        next_values = values[1:].detach()
         if final is not None:
-            next_values[rows, places] = self.critic.forward(final)[:, 0].detach()
+            final_values = self.critic.forward(final)[:, 0].detach()[final_rows(rollout.truncated).clamp(min=0)]
+            next_values = torch.where(rollout.truncated, final_values, next_values)
         return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
 
     def behaviour_log_prob(self, rollout: Rollout[Tensor]) -> Tensor:

@@ -116,6 +116,6 @@ class ActionHead(nn.Module):
 
     def _split(self, logits: Tensor) -> list[Tensor]:
         if len(self._runs) <= 1:
-            return [logits.unflatten(1, run) for run in self._runs]
+            return [torch.unflatten(logits, 1, run) for run in self._runs]
         parts = logits.split([count * n for count, n in self._runs], 1)
         return [part.unflatten(1, run) for part, run in zip(parts, self._runs, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,14 @@ class DuelingQ(Model):
         super().__init__(spaces, config)
         self.head = ActionHead(spaces, 0.0)
         self.network = MLP([self.encoder.size, *config.hidden, 1 + self.head.input_size], config.activation, 0.1)
-        self._epsilons = torch.tensor(epsilons)
+        self._epsilons = np.array(epsilons, np.float32)[:, None]
+        self._parts = (self.encoder, self.network, self.head)  # spares three module look-ups a step
         self.summary = f"{self.encoder.summary}; dueling Q network {config.hidden}"
 
     def forward(self, prepared: Sequence[Tensor]) -> Tensor:
         """[N, 1 + choices]: V, then the advantages."""
-        return self.network.forward(self.encoder.forward(prepared))
+        encoder, network, _ = self._parts
+        return network.forward(encoder.forward(prepared))
 
     def value_of(self, output: Tensor, actions: Tensor) -> Tensor:
         """Q [N] of raw actions [N, A]."""
@@ -41,7 +44,7 @@ class DuelingQ(Model):
         return q
 
     def best(self, output: Tensor, obs: Sequence[Tensor]) -> Tensor:
-        return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
+        return self._parts[2].forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return torch.rand(rows, 1 + self.head.input_size, generator=generator)
@@ -49,8 +52,8 @@ class DuelingQ(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        output = self.forward(self.encoder.prepare(obs))
+        output = self.forward(self._parts[0].prepare(obs))
         if noise is not None:  # the best of random scores is a uniform choice among the allowed actions
-            explores = noise[:, :1] < self._epsilons[torch.as_tensor(envs), None].to(noise.device)
+            explores = noise[:, :1] < torch.from_numpy(self._epsilons.take(envs, 0)).to(noise.device)
             output = torch.where(explores, noise, output)
         return self.best(output, obs), output[:, :0], state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -92,11 +93,14 @@ class Words(Part):
 class Image(Part):
     """A picture or a grid, with its channels first or last, and perhaps a stack of those."""
 
+    in_bfloat16 = False
+
     def __init__(self, leaf: Leaf, axis: int, config: ModelConfig) -> None:
         super().__init__()
         height, width = leaf.shape[axis : axis + 2]
         self._layout = (math.prod(leaf.shape[:axis]), height, width, math.prod(leaf.shape[axis + 2 :]))
         channels, is_picture = leaf.size // (height * width), min(height, width) >= _SMALLEST_PICTURE
+        self.is_picture = is_picture
         if is_picture:
             network = (layers.nature_cnn if config.cnn == "nature" else layers.impala_cnn)(channels)
             self.size, self.summary = (512, "Nature CNN") if config.cnn == "nature" else (256, "IMPALA CNN")
@@ -120,8 +124,10 @@ class Image(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         # Convolutions are fastest with the channels last in memory, which these permutations leave in place.
-        maps = self.convolutions((x * self._gain).float().permute(0, 3, 1, 2))
-        return torch.relu_(self.linear(maps.permute(0, 2, 3, 1).flatten(1)))
+        with torch.autocast(x.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext():
+            maps = self.convolutions(x.to(torch.float32, copy=True).mul_(self._gain).permute(0, 3, 1, 2))
+            features: Tensor = self.linear(maps.permute(0, 2, 3, 1).flatten(1))
+        return features.float().relu_()
 
     def _channels_last(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], *self._layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
@@ -186,6 +192,15 @@ class UserEncoder(nn.Module):
 
 def build_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder:
     return Encoder(spaces, config) if config.encoder is None else UserEncoder(spaces, references.load(config.encoder))
+
+
+def set_precision(networks: nn.Module, precision: str) -> None:
+    """Only a CNN over pictures does enough arithmetic to gain from bfloat16. Its weights stay float32."""
+    if precision != "float32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    for module in networks.modules():
+        if isinstance(module, Image):
+            module.in_bfloat16 = module.is_picture and precision == "bfloat16"
 
 
 def _part_for(leaf: Leaf, config: ModelConfig) -> Part:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,18 @@ class MLP(nn.Module):
         *hidden, last = (nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
         self.layers = nn.ModuleList([*map(orthogonal, hidden), orthogonal(last, output_gain)])
         self._activation = torch.tanh_ if activation == "tanh" else torch.relu_
+        self._apply(lambda tensor: tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A move to another device may replace the parameters."""
+        super()._apply(fn, recurse)
         # At these sizes, calling each layer as a module would cost as much as its arithmetic.
-        self._tensors: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in (*hidden, last)]
+        self._tensors: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """It has no modes, and walking its layers twice an update would show in short ones."""
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         tensors, activation = self._tensors, self._activation

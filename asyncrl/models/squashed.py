@@ -26,10 +26,9 @@ class SquashedGaussian(Model):
         self.network = MLP([self.encoder.size, *config.hidden, 2 * self.action_size], config.activation, 0.01)
         self.summary = f"{self.encoder.summary}; actor and twin critics {config.hidden}"
 
-    def forward(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Differentiable samples [N, A] and their log densities [N]."""
+    def forward(self, prepared: Sequence[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Differentiable samples [N, A] for that normal noise, and their log densities [N]."""
         mean, log_std = self._gaussian(prepared)
-        noise = torch.randn_like(mean)
         u = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays finite where tanh saturates.
         log_density = 2 * (u + F.softplus(-2 * u)) - log_std - 0.5 * noise.square()

@@ -107,6 +107,11 @@ def gather(store: Rollout[Array], columns: Sequence[int]) -> Rollout[Array]:
     return batch
 
 
+def final_rows(truncated: Any) -> Any:
+    """[T, B]: the place in a batch's `final_obs` of each truncated step. Takes an array or a tensor."""
+    return truncated.flatten().cumsum(0).reshape(truncated.shape) - 1
+
+
 def copy_column(source: Rollout[Array], column: int, target: Rollout[Array], place: int) -> None:
     for name, value in vars(source).items():
         into = getattr(target, name)

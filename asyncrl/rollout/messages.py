@@ -37,6 +37,7 @@ class EnvRecipe:
     payload: bytes
     max_episode_steps: int | None
     info_keys: tuple[str, ...] = ()
+    vector: bool = False
     render: bool = False
 
 
@@ -112,6 +113,7 @@ class Updated:
     version: int
     metrics: dict[str, float]
     fault: Fault | None = None
+    news: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

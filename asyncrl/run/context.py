@@ -74,4 +74,4 @@ def _make_recipe(config: Config) -> EnvRecipe:
             f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
             "env's constructor, and not in what it or its arguments refer to."
         ) from error
-    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys))
+    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys), env.vector)

@@ -144,6 +144,8 @@ class LearnerSeat(Seat):
                 self.context.events.fault(replace(self._non_finite[-1], outcome="That update was undone."))
             return
         self._non_finite.clear()
+        for message in updated.news:
+            self.context.events.emit("compile", message)
         self.budget.worked()
         self.progress, self.metrics = updated.progress, updated.metrics or self.metrics
         self._on_update(updated)

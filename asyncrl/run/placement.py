@@ -14,9 +14,7 @@ _REPEATABLE_WORKERS = 2
 _WAITING_STEP_S = 0.0005
 _MOST_WAITERS_PER_CORE = 32
 #: A round of env steps this short would be outweighed by the call to the policy before it.
-_WORTHWHILE_ROUND_S = 0.0001
-#: An env this fast leaves the learner as the limit, so the learner gets a core to itself.
-_FAST_STEP_S = 0.000018
+_WORTHWHILE_ROUND_S = 0.0002
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: b
     envs = int(config.env.count)
     waits = False
     if coroutine:
-        room = _REPEATABLE_WORKERS if config.deterministic else cores - 1
+        room = _REPEATABLE_WORKERS if config.deterministic else cores
         workers, reason = max(1, min(room, envs // 256)), "the env is a coroutine, so each worker runs many"
     elif timing is None:
         workers = _REPEATABLE_WORKERS
@@ -49,8 +47,7 @@ def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: b
         workers, waits = cores * _MOST_WAITERS_PER_CORE, True
         reason = f"a step takes {_duration(timing.wall_s)}, mostly waiting, so envs advance independently"
     else:
-        room = cores - 1 if timing.wall_s < _FAST_STEP_S else cores
-        workers = max(1, min(room, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
+        workers = max(1, min(cores, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
         reason = f"a step takes {_duration(timing.wall_s)} of CPU, on {cores} cores"
     workers = min(workers, envs) if config.workers.count == "auto" else config.workers.count
     if config.workers.inference != "auto":

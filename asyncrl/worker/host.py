@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.vector import Vector
 from asyncrl.errors import Phase
 from asyncrl.process.pulse import ENVS_ALIVE, Pulse
 from asyncrl.rollout.data import Array
@@ -33,7 +36,8 @@ class EnvHost:
         if self._loop is None:
             import asyncio
 
-            self._loop = asyncio.new_event_loop()
+            # With many envs in flight, the loop's own timers and callbacks are a third of the work.
+            self._loop = importlib.import_module("uvloop" if find_spec("uvloop") else "asyncio").new_event_loop()
             asyncio.set_event_loop(self._loop)
         return self._loop
 
@@ -57,6 +61,17 @@ class EnvHost:
         env.accept_reset(result, rows, 0)
         env.check_values(rows, 0)
         return env, built, rows
+
+    def open_vector(self, envs: range) -> tuple[Vector, Any]:
+        """Replace the first env by a vector of them all. Returns it with what its first reset gave."""
+        self.close()
+        vector: Vector = self.call(Phase.BUILD, -1, self.maker.create_vector, envs.start, len(envs))
+        self._alive[envs.start] = Built(vector, False, None, False)
+        self.pulse.cells[ENVS_ALIVE] = len(envs)
+        # Halved: the envs count up from their seed, and some take no more than 31 bits.
+        return vector, self.call(
+            Phase.RESET, -1, vector.env.reset, seed=self.seed_for(envs.start, self.incarnation) // 2
+        )
 
     def _create(self, index: int) -> Any:
         """A coroutine env is built inside the running loop, which an aiohttp session, for one, insists on."""

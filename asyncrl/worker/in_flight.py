@@ -22,6 +22,7 @@ from asyncrl.process.timing import LONGEST_TICK_S, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, allocate, copy_column
 from asyncrl.rollout.messages import Assignment, Collected, EnvRules
+from asyncrl.worker.collector import Collector
 from asyncrl.worker.host import EnvHost
 from asyncrl.worker.lane import Lane
 from asyncrl.worker.lockstep import begin, end_episode
@@ -33,7 +34,7 @@ _CLOSE_AFTER_FAULT_S = 0.5
 _WORKER_BITS = 32
 
 
-class InFlight:
+class InFlight(Collector):
     """Envs fill private columns and copy each finished one into the slot in hand; with no slot, they wait.
 
     A fault in one env rebuilds that env alone. An env that blocks the loop is caught by the worker's own deadline.

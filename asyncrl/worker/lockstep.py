@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import socket
-
 import numpy as np
 
 from asyncrl.envs.actions import ActionDecoder
-from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.checked import CheckedEnv, info_values
 from asyncrl.errors import Phase
 from asyncrl.process.pulse import ENV, Pulse
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
-from asyncrl.rollout.messages import Collected, EnvRules
+from asyncrl.rollout.messages import Collected
+from asyncrl.worker.collector import Collector
 from asyncrl.worker.remote import Acting
 
 
-class Lockstep:
+class Lockstep(Collector):
     def __init__(self, pulse: Pulse, envs: list[CheckedEnv], obs: list[Array], actor: Acting, state_size: int) -> None:
         self._pulse, self._envs, self._obs, self._actor = pulse, envs, obs, actor
         self._state = np.zeros((len(envs), state_size), np.float32)
@@ -58,18 +57,6 @@ class Lockstep:
         self._state = state
         return Collected()
 
-    def retune(self, rules: EnvRules) -> None:
-        """The supervisor holds the deadlines of plain envs."""
-
-    def news(self) -> Collected:
-        return Collected()
-
-    def idle(self, channel: socket.socket) -> None:
-        """Plain envs do nothing between rollouts."""
-
-    def stop(self) -> None:
-        pass
-
 
 def begin(
     slot: Rollout[Array], columns: slice | int, state: Array, envs: list[int] | int, incarnations: list[int] | int
@@ -83,7 +70,7 @@ def end_episode(slot: Rollout[Array], t: int, i: int, env: CheckedEnv, terminate
     env.check_values(rows, i)
     slot.episode_returns[t, i], slot.episode_lengths[t, i] = env.total_reward, env.steps
     if env.info_keys:
-        slot.episode_infos[t, i] = env.info_values()
+        slot.episode_infos[t, i] = info_values(env.info, env.info_keys)
     if terminated:
         slot.terminated[t, i] = True
     else:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
 import socket
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,13 +16,12 @@ from asyncrl.process.system import Segment
 from asyncrl.rollout.arena import Arena
 from asyncrl.rollout.data import window
 from asyncrl.rollout.messages import Assignment, Collected, EnvRecipe, EnvReport, EnvRules, Seeds, StepTiming
+from asyncrl.worker.collector import Collector
 from asyncrl.worker.host import EnvHost
 from asyncrl.worker.lockstep import Lockstep
 from asyncrl.worker.probe import RandomPlay
 from asyncrl.worker.remote import Acting, RemoteActor
-
-if TYPE_CHECKING:
-    from asyncrl.worker.in_flight import InFlight
+from asyncrl.worker.vectored import Vectored
 
 _PROBE_STEPS = 15
 _PROBE_S = 0.1
@@ -31,7 +30,7 @@ _ACTOR_STREAM = 1 << 20
 
 class Worker(Service):
     _host: EnvHost | None = None
-    _collector: Lockstep | InFlight | None = None
+    _collector: Collector | None = None
 
     def build(self, recipe: EnvRecipe, first: int, seeds: Seeds, incarnation: int) -> EnvReport:
         """Build the first env, and report what it is like."""
@@ -54,7 +53,10 @@ class Worker(Service):
     def grow(self, envs: range, local: bool) -> None:
         """Build the other envs, and only then import torch: some simulators must be loaded before it."""
         assert self._host is not None
-        for index in () if self._coroutine else envs[1:]:  # coroutine envs are built side by side, later
+        self._vector = self._host.open_vector(envs) if self._host.maker.recipe.vector else None
+        for index in (
+            () if self._coroutine or self._vector else envs[1:]
+        ):  # coroutine envs are built side by side, later
             self.pulse.proceed(Phase.BUILD)
             env, _, rows = self._host.open(index)
             self._envs.append(env)
@@ -74,7 +76,9 @@ class Worker(Service):
             env.require(spaces)
         self._arena, self._width = job.arena.open(segment.map()), len(job.envs)
         self._actor = actor = self._make_actor(job, spaces, self._arena, int(self._host.seeds.at(_ACTOR_STREAM)))
-        if self._coroutine:
+        if self._vector:
+            self._collector = Vectored(self._host, job, *self._vector, actor)
+        elif self._coroutine:
             from asyncrl.worker.in_flight import InFlight
 
             self._collector = InFlight(self._host, job, self._envs[0], self._rows[0], actor)
@@ -85,7 +89,9 @@ class Worker(Service):
     def opened(self) -> Collected:
         """Wait for envs that are built side by side."""
         assert self._collector is not None
-        return self._collector.news()
+        news = self._collector.news()
+        gc.freeze()  # the envs and torch are here to stay, and every full collection would search them again
+        return news
 
     def collect(self, first_column: int, version: int | None, rules: EnvRules) -> Collected:
         """Fill a slot, with that version of the weights or else the latest."""

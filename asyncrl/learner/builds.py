@@ -1,0 +1,105 @@
+"""Compiled gradient steps on disk, and the process that makes one."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import asyncrl
+from asyncrl.algorithms import Algorithm
+from asyncrl.learner.arguments import Arguments, Signature, copied
+from asyncrl.learner.compiler import FACTS, LIBRARY, Job
+
+_COMPILER = os.environ.get("CXX", "g++")
+_LONGEST_S = 600
+_KEPT = 100
+_ABANDONED_S = 3600
+#: Under `algo`: these reach a step as tensors or as shapes, or not at all.
+_NOT_BAKED_IN = {"lr", "lr_schedule", "epochs", "rollout_steps", "minibatch_size", "max_policy_lag", "learning_starts"}
+
+
+class BuildFailed(Exception):
+    pass
+
+
+def has_compiler() -> bool:
+    return shutil.which(_COMPILER) is not None
+
+
+def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
+    """Named after all that a library depends on. The CPU counts: machines of a cluster often share a home."""
+    config, package = algorithm.config, Path(asyncrl.__file__).parent
+    features = subprocess.run([_COMPILER, "-march=native", "-dM", "-E", "-"], input=b"", capture_output=True).stdout
+    facts = (
+        config.algo.model_dump(exclude=_NOT_BAKED_IN),
+        config.model.model_dump(),
+        config.learner.precision,
+        algorithm.spaces.description,
+        signature,
+        torch.__version__,
+        torch.get_num_threads(),
+        features,
+        [path.read_bytes() for path in sorted(package.rglob("*.py"))],
+    )
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "asyncrl").absolute()
+    return cache / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+class Build:
+    """Works in a scratch folder, so that `folder` is either absent or whole."""
+
+    def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments, folder: Path) -> None:
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        _prune(folder.parent)
+        self.folder, self._scratch = folder, Path(tempfile.mkdtemp(prefix="scratch-", dir=folder.parent))
+        self._deadline = time.monotonic() + _LONGEST_S
+        state, threads = algorithm.state_dict(), torch.get_num_threads()
+        job = Job(algorithm.config, algorithm.spaces.description, state, copied(arguments), threads)
+        (self._scratch / "job").write_bytes(pickle.dumps(job))
+        code = f"import sys; sys.path[:] = {sys.path!a}; from asyncrl.learner.compiler import *; main(Path.cwd())"
+        scratch = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR"), str(self._scratch))
+        with (self._scratch / "job").open("rb") as file:
+            self._process = subprocess.Popen(
+                [sys.executable, "-W", "ignore", "-c", code], stdin=file, cwd=self._scratch, env=os.environ | scratch
+            )
+
+    def ended(self, wait_s: float = 0.0) -> bool:
+        if time.monotonic() > self._deadline:
+            self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(wait_s)
+        return self._process.returncode is not None
+
+    def finish(self) -> None:
+        """Keep what the process made, once it has ended."""
+        try:
+            if self._process.returncode:
+                raise BuildFailed("the compiler failed; its output is in the learner's log")
+            (made := self._scratch / "made").mkdir()
+            for name in (LIBRARY, FACTS):
+                with (self._scratch / name).rename(made / name).open("rb+") as file:
+                    os.fsync(file.fileno())
+            if not self.folder.exists():  # another run may have been quicker
+                made.rename(self.folder)
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _prune(cache: Path) -> None:
+    """Remove the least recently used, and what a killed run left half built."""
+    with contextlib.suppress(FileNotFoundError):  # another run is pruning
+        aged = sorted((time.time() - path.stat().st_mtime, path) for path in cache.iterdir())
+        for rank, (age_s, path) in enumerate(aged):
+            if rank >= _KEPT or (path.name.startswith("scratch-") and age_s > _ABANDONED_S):
+                shutil.rmtree(path, ignore_errors=True)
