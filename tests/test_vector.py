@@ -3,6 +3,7 @@
 import pytest
 
 import asyncrl
+from tests.counting import episode_length
 from tests.harness import env, read_lines
 
 
@@ -15,7 +16,8 @@ def test_only_real_transitions_are_stored(tmp_path, mode):
     )
     last = read_lines(tmp_path / "run/metrics.jsonl")[-1]
     assert (last["audited"], last["unseen"], status["restarts"]) == (2100, 0, 0)
-    assert asyncrl.evaluate("run", episodes=4)["lengths"] == [8, 4, 7, 3]
+    episodes = (2, 4, 6, 8) if mode == "SameStep" else (2, 3, 4, 5)  # its own reset starts one that is never played
+    assert asyncrl.evaluate("run", episodes=4)["lengths"] == [episode_length(0, episode) for episode in episodes]
 
 
 def test_a_nan_in_a_vector_names_its_env(cli):

@@ -32,7 +32,7 @@ class MLP(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A move to another device may replace the parameters."""
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # At these sizes, calling each layer as a module would cost as much as its arithmetic.
         self._tensors: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
         return self
