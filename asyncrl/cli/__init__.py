@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import signal
 import sys
 
@@ -10,6 +11,8 @@ def main() -> None:
     # Until a run installs its own handlers, there is nothing to save: leave quietly, with the usual code.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a path or of an error
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     from asyncrl.cli.commands import commands
     from asyncrl.display.text import printable
@@ -17,7 +20,7 @@ def main() -> None:
     from asyncrl.run.stored import Unreachable
 
     try:
-        commands(prog_name="asyncrl")
+        commands(prog_name="asyncrl", windows_expand_args=False)  # or a setting would be read as a file pattern
     except (ConfigError, CheckpointError, RunFailed, Unreachable) as error:
         print(printable(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -12,11 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-import uvloop
-
 from asyncrl import api
 from asyncrl.errors import RunFailed
-from asyncrl.process.system import plug_standard_streams, raise_descriptor_limit
+from asyncrl.process import system
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings
@@ -24,9 +22,7 @@ if TYPE_CHECKING:
 
 
 def run_to_end(settings: Callable[[], Settings], folder: Path | None, resume: bool) -> NoReturn:
-    plug_standard_streams()
-    raise_descriptor_limit()
-    code = uvloop.run(_supervise(settings, folder, resume))
+    code = system.run_main(lambda: _supervise(settings, folder, resume))
     # The run is saved and reaped. A normal exit would wait for a terminal that may be blocked for good.
     if any(thread.daemon for thread in threading.enumerate()):
         os._exit(code)
@@ -40,13 +36,12 @@ async def _supervise(settings: Callable[[], Settings], folder: Path | None, resu
 
     def on_signal(number: int, _: object) -> None:
         if received and number == signal.SIGINT:
-            os._exit(128 + number)  # the janitor ends the children
+            os._exit(128 + number)  # the children do not outlive this process
         received.append(number)
         if run is not None and not loop.is_closed():
             loop.call_soon_threadsafe(run.lifetime.request_stop, signal.Signals(number).name)
 
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup, stay
-    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+    for number in system.stop_signals():
         signal.signal(number, on_signal)
     async with api.launch(settings, folder, resume, progress=sys.stderr is not None, standalone=True) as started:
         run = started

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from traceback import FrameSummary, StackSummary, TracebackException
+from traceback import FrameSummary, StackSummary, TracebackException, walk_stack
+from types import FrameType
 from typing import Any
 
-_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+_PACKAGE = os.path.normcase(Path(__file__).parents[1] / "_")[:-1]
 _GLUE = re.compile(
     r"^<(frozen|string)|[/\\]importlib[/\\]|[/\\]asyncio[/\\](base_events|events|runners)\.py"
     r"|[/\\]gymnasium[/\\](core|wrappers[/\\]common|envs[/\\]registration|utils[/\\]passive_env_checker)\.py"
     r"|[/\\]torch[/\\]nn[/\\]modules[/\\](module|container)\.py"
 )
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = tuple(os.path.normcase(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+#: faulthandler escapes all but printable ASCII, and leaves a backslash as it is.
+_ESCAPE = re.compile(r"\\x[01a-f][0-9a-f]|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")
 _MOST_CHARACTERS = 8000
 _STACK_HEADING = "Stack (most recent call last):\n"
 
@@ -37,10 +42,7 @@ def describe_exception(error: BaseException) -> tuple[str, str, str]:
 def describe_dump(dump: str) -> tuple[str, str]:
     """Return the user's `file:line` and a readable stack from what faulthandler wrote. Reads source files."""
     threads = [
-        [
-            FrameSummary(file.encode().decode("unicode_escape"), int(line), name)
-            for file, line, name in reversed(_DUMPED_FRAME.findall(block))
-        ]
+        [FrameSummary(_unescape(file), int(line), name) for file, line, name in reversed(_DUMPED_FRAME.findall(block))]
         for block in dump.split("\n\n")
     ]
     threads = [frames for frames in threads if frames]
@@ -54,14 +56,29 @@ def describe_dump(dump: str) -> tuple[str, str]:
     return _where(_foreign(main)), _shorten(text)
 
 
+def dump_threads() -> str:
+    """Every thread's stack, in faulthandler's format and order."""
+    return "\n".join(_dump(walk_stack(frame)) for frame in sys._current_frames().values())
+
+
 def dump_coroutine(coroutine: Any) -> str:
-    """What a suspended coroutine awaits, in faulthandler's format: no thread's stack shows it."""
-    lines = []
+    """What a suspended coroutine awaits, to follow `dump_threads`: no thread's stack shows it."""
+    frames = []
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        file = frame.f_code.co_filename.encode("unicode_escape").decode()
-        lines.append(f'  File "{file}", line {frame.f_lineno} in {frame.f_code.co_name}\n')
+        frames.append((frame, frame.f_lineno))
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
-    return "\n" + "".join(reversed(lines))
+    return "\n" + _dump(reversed(frames))
+
+
+def _dump(frames: Iterable[tuple[FrameType, int]]) -> str:
+    return "".join(f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n' for at, line in frames)
+
+
+def _unescape(file: str) -> str:
+    """Where a backslash also separates folders, only the file system can tell which reading is meant."""
+    if os.path.exists(file):  # noqa: PTH110
+        return file
+    return _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), file)
 
 
 def _chain(link: TracebackException) -> Iterable[TracebackException]:
@@ -73,12 +90,16 @@ def _chain(link: TracebackException) -> Iterable[TracebackException]:
 
 def _foreign(frames: Iterable[FrameSummary]) -> StackSummary:
     return StackSummary.from_list(
-        [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and not _GLUE.search(frame.filename)]
+        [frame for frame in frames if not _is_under(frame, _PACKAGE) and not _GLUE.search(frame.filename)]
     )
 
 
+def _is_under(frame: FrameSummary, *folders: str) -> bool:
+    return os.path.normcase(frame.filename).startswith(folders)
+
+
 def _is_users(frame: FrameSummary) -> bool:
-    return not frame.filename.startswith((*_LIBRARIES, _PACKAGE)) and Path(frame.filename).suffix != ".pyx"
+    return not _is_under(frame, *_LIBRARIES, _PACKAGE) and Path(frame.filename).suffix != ".pyx"
 
 
 def _where(frames: Sequence[FrameSummary]) -> str:

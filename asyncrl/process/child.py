@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
 import pickle
 import signal
 import socket
-import subprocess
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import cloudpickle
 
@@ -53,8 +50,7 @@ class Role:
 
 @dataclass(frozen=True)
 class Launched:
-    process: subprocess.Popen[bytes]
-    mark: int
+    process: system.Process
     pulse: Pulse
     channel: socket.socket
     stacks: socket.socket
@@ -64,6 +60,12 @@ class _Stream(asyncio.Protocol):
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._on_data = on_data
         self.closed = asyncio.get_running_loop().create_future()
+
+    async def read_from(self, end: socket.socket | IO[bytes]) -> asyncio.BaseTransport:
+        loop = asyncio.get_running_loop()
+        if isinstance(end, socket.socket):
+            return (await loop.create_connection(lambda: self, sock=end))[0]
+        return (await loop.connect_read_pipe(lambda: self, end))[0]
 
     def data_received(self, data: bytes) -> None:
         self._on_data(data)
@@ -80,8 +82,8 @@ class Child(Executor):
     """
 
     def __init__(self, role: Role, launched: Launched, output: Output, threads: Executor) -> None:
-        self.role, self.launched, self.pulse, self.pid = role, launched, launched.pulse, launched.process.pid
-        self._output, self._threads = output, threads
+        self.role, self.process, self.pulse, self.pid = role, launched.process, launched.pulse, launched.process.pid
+        self._launched, self._output, self._threads = launched, output, threads
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[Fault] = self._loop.create_future()
         self._dismissed: asyncio.Future[Fault] = self._loop.create_future()
@@ -97,12 +99,9 @@ class Child(Executor):
         self._watcher: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
-        loop, launched = self._loop, self.launched
-        self._transports = [
-            (await loop.create_connection(lambda: self._channel, sock=launched.channel))[0],
-            (await loop.create_connection(lambda: self._stacks, sock=launched.stacks))[0],
-            (await loop.connect_read_pipe(lambda: self._pipe, launched.process.stdout))[0],
-        ]
+        ends = (self._launched.channel, self._launched.stacks, self.process.output)
+        for stream, end in zip((self._channel, self._stacks, self._pipe), ends, strict=True):
+            self._transports.append(await stream.read_from(end))
         self._watcher = asyncio.create_task(self._watch(), name=f"watch {self.role.name}")
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -153,26 +152,23 @@ class Child(Executor):
     async def locate(self, *, wake: bool = False) -> tuple[str, str]:
         """Where the child is now: the user's `file:line` and the stack. `wake` continues a stopped process."""
         async with self._asking:
-            if (stopped := system.is_stopped(self.pid)) and not wake:
+            if (stopped := self.process.is_stopped()) and not wake:
                 return "", "It is stopped, by SIGSTOP or a debugger."
             if not self.pulse.read().beats or self._transports[1].is_closing():
                 return "", "It has no stack to show: it is starting or has ended."
             self._dump.clear()
-            if stopped:  # the signal is waiting when it wakes, before it can move far
-                self.launched.process.send_signal(system.DUMP_SIGNAL)
-                self.launched.process.send_signal(signal.SIGCONT)
-            else:
+            if not stopped:
                 self._transports[1].write(b"?")
-            if not await self._await_dump():
-                # Native code holds the GIL, so the frames stand still and a signal handler can safely read them.
-                self.launched.process.send_signal(system.DUMP_SIGNAL)
-                await self._await_dump()
+            if stopped or not await self._await_dump(_STACK_WAIT_S):
+                # It is stopped or native code holds the GIL, so the frames stand still and are safe to read.
+                self.process.force_dump()
+                await self._await_dump(self.process.FORCED_DUMP_S)
             where, stack = await self._read_dump()
             return where, stack or "It did not answer the request for its stack."
 
     async def _overdue(self, action: str, advice: str, *, final: bool) -> Fault:
         phase, env, _ = self.pulse.read()
-        detail = "its process was stopped, by SIGSTOP or a debugger" if system.is_stopped(self.pid) else ""
+        detail = "its process was stopped, by SIGSTOP or a debugger" if self.process.is_stopped() else ""
         where, stack = await self.locate(wake=final) if final or not detail else ("", "")
         stack = stack if where or not detail else ""  # stopped outside the user's code, it has nothing to show
         fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
@@ -190,7 +186,7 @@ class Child(Executor):
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
         self._lose(self.attribute(Fault("crash", "was ended by the supervisor")))
-        await self._loop.run_in_executor(self._threads, self._kill)
+        await self._loop.run_in_executor(self._threads, self.process.kill)
         await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # its last words
         self.pulse.freeze()
         channel, stacks, pipe = self._transports
@@ -198,15 +194,6 @@ class Child(Executor):
         stacks.abort()
         pipe.close()
         await asyncio.wait([self._channel.closed, self._stacks.closed, self._pipe.closed], timeout=1)
-
-    def _kill(self) -> None:
-        process = self.launched.process
-        system.kill_marked(self.launched.mark.__eq__)
-        if process.returncode is None:  # it may have been too young to have its mark
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel: nothing more can be done
-            process.wait(2)
 
     def _receive(self, data: bytes) -> None:
         for payload in self._unframer.feed(data):
@@ -228,7 +215,7 @@ class Child(Executor):
     async def _watch(self) -> None:
         warned_of = None
         # Poll as well as listen: a fork of the child keeps the channel open after the child has died.
-        while not self._channel.closed.done() and self.launched.process.poll() is None:
+        while not self._channel.closed.done() and self.process.poll() is None:
             reading = self.pulse.read()
             deadline = self.role.deadline(reading.phase)
             still_s = self.timer.sample(self._loop.time(), reading if self.busy else None)
@@ -244,27 +231,29 @@ class Child(Executor):
     async def _obituary(self) -> Fault:
         await asyncio.wait([self._stacks.closed, self._pipe.closed], timeout=TICK_S)
         for _ in range(30):
-            if (code := self.launched.process.poll()) is not None:
+            if (code := self.process.poll()) is not None:
                 break
             await asyncio.sleep(0.01)
         if code in (-signal.SIGTERM, -signal.SIGINT):  # if the whole job was signalled, this is no fault
             await asyncio.sleep(3 * TICK_S)
         phase, env, _ = self.pulse.read()
         where, stack = await self._read_dump()
-        action = "closed its pipe to the supervisor" if code is None else system.describe_exit(code)
-        advice = "If nobody killed it, the system probably ran out of memory." if code == -signal.SIGKILL else ""
+        action, advice = ("closed its pipe to the supervisor", "") if code is None else self.process.describe_exit(code)
         fault = Fault("crash", action, phase=phase, env=env, where=where, traceback=stack, advice=advice)
         return self.attribute(replace(fault, output=self._output.tail()))
 
-    async def _await_dump(self) -> bool:
+    async def _await_dump(self, wait_s: float) -> bool:
         """Wait for a dump to arrive and stop growing."""
-        size, give_up = 0, self._loop.time() + _STACK_WAIT_S
+        size, give_up = 0, self._loop.time() + wait_s
         while len(self._dump) != size or (not size and self._loop.time() < give_up):
             size = len(self._dump)
             await asyncio.sleep(0.03)
         return size > 0
 
     async def _read_dump(self) -> tuple[str, str]:
-        dump = self._dump.decode(errors="replace")
+        def describe(dump: bytes) -> tuple[str, str]:
+            return describe_dump((dump or self.process.stored_dump()).decode(errors="replace"))
+
+        sent = bytes(self._dump)
         self._dump.clear()
-        return await self._loop.run_in_executor(self._threads, describe_dump, dump)
+        return await self._loop.run_in_executor(self._threads, describe, sent)

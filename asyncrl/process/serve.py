@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import gc
 import importlib
 import os
 import pickle
-import signal
 import socket
 import threading
 from typing import Any
 
 from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase
-from asyncrl.errors.frames import describe_exception, dump_coroutine
+from asyncrl.errors.frames import describe_exception, dump_coroutine, dump_threads
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
 from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
@@ -40,22 +38,20 @@ def invoke(method: str, *args: Any) -> Any:
     return getattr(_service, method)(*args)
 
 
-def main(service_name: str, channel_fd: int, stack_fd: int, pulse_fd: int, *shared_fds: int) -> None:
+def main(service_name: str, heart: bytes) -> None:
     global _service
-    system.mark_self()
-    for fd in (channel_fd, stack_fd, pulse_fd, *shared_fds):
-        os.set_inheritable(fd, False)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    pulse = Pulse(system.Segment(pulse_fd).map())
-    _offer_stacks(stack_fd, pulse)
+    channel, stacks = system.settle()
+    for end in (channel, stacks):
+        end.setblocking(True)
+    pulse = Pulse(pickle.loads(heart).map())
+    _offer_stacks(stacks, pulse)
     pulse.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
     gc.disable()  # imports make objects that last, and searching them for cycles takes a fifth of the start-up
     _service = service = getattr(importlib.import_module(module), name)(pulse)
     gc.freeze()
     gc.enable()
-    channel, unframer, pid = socket.socket(fileno=channel_fd), Unframer(), os.getpid()
-    channel.setblocking(True)
+    unframer, pid = Unframer(), os.getpid()
     pulse.enter(Phase.IDLE)
     with contextlib.suppress(ConnectionError):
         while data := channel.recv(1 << 16):
@@ -92,20 +88,16 @@ def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fa
     return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
 
 
-def _offer_stacks(fd: int, pulse: Pulse) -> None:
-    """Write every thread's stack to `fd` on a crash, when a byte arrives on it, or on the dump signal."""
+def _offer_stacks(line: socket.socket, pulse: Pulse) -> None:
+    """Send every thread's stack on `line` whenever a byte arrives on it."""
 
     def answer() -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [system.DUMP_SIGNAL])
-        with contextlib.suppress(OSError):
-            while os.read(fd, 64):
-                faulthandler.dump_traceback(fd)
-                if not getattr(pulse.awaiting, "cr_running", True):
-                    os.write(fd, dump_coroutine(pulse.awaiting).encode())
+        for _ in requests:
+            awaiting = pulse.awaiting
+            dump = dump_threads() + ("" if getattr(awaiting, "cr_running", True) else dump_coroutine(awaiting))
+            with contextlib.suppress(OSError):
+                line.sendall(dump.encode("ascii", "backslashreplace"))
         os._exit(1)  # the supervisor is gone
 
-    faulthandler.enable(fd)
-    faulthandler.register(system.DUMP_SIGNAL, fd)
-    # Only the helper thread takes the signal: in any other it would cut short a system call of the env's.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [system.DUMP_SIGNAL])
+    requests = system.stack_requests(line)
     threading.Thread(target=answer, name="asyncrl-stacks", daemon=True).start()

@@ -46,9 +46,14 @@ class Claim:
         if self.fresh:
             for name in _OUR_FOLDERS:
                 shutil.rmtree(self.path / name, ignore_errors=True)
-            for name in (*_OURS, stored.LOCK):
+            for name in _OURS:
                 (self.path / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
+                try:
+                    (self.path / stored.LOCK).unlink()
+                except PermissionError:  # some file systems remove no open file
+                    self.lock.close()
+                    (self.path / stored.LOCK).unlink()
                 for folder in self.created:
                     folder.rmdir()
 

@@ -17,7 +17,7 @@ from asyncrl.checkpoints import Checkpoint
 from asyncrl.config import Config
 from asyncrl.config.stored import to_yaml
 from asyncrl.errors import Fault
-from asyncrl.files import append, replacing
+from asyncrl.files import append, patiently, replacing
 from asyncrl.process import output
 from asyncrl.run import stored
 from asyncrl.run.claim import Claim
@@ -73,7 +73,7 @@ class RunDirectory:
         await self._attempt(name, replace)
 
     async def remove(self, name: str) -> None:
-        await self._attempt(name, lambda path: path.unlink(missing_ok=True))
+        await self._attempt(name, lambda path: patiently(lambda: path.unlink(missing_ok=True)))
 
     async def flush(self) -> None:
         """Write out the events, the metrics and the children's output."""

@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from asyncrl.errors import ConfigError, Fault
-from asyncrl.process.system import try_lock
+from asyncrl.files import patiently
+from asyncrl.process.system import quote, try_lock
 
 FORMAT = 1
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
@@ -31,7 +32,7 @@ def is_live(folder: Path) -> bool:
 
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        content: dict[str, Any] = json.loads(patiently(path.read_bytes))
     except FileNotFoundError:
         return None
     except ValueError as error:
@@ -57,7 +58,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         status = {"state": "starting", "steps": 0, "workers": [], "learner": {}, "dir": str(folder)}
     if live:
         return status
-    advice = f"Continue it with: asyncrl run --resume --dir {folder}"
+    advice = f"Continue it with: asyncrl run --resume --dir {quote(str(folder))}"
     error = Fault("killed", "ended with no summary: it was killed, or its machine went down", advice=advice)
     for child in (*status["workers"], status["learner"], status.get("inference"), status.get("evaluator")):
         if child:

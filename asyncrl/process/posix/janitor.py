@@ -7,10 +7,9 @@ import select
 import signal
 import sys
 
-from asyncrl.process.system import kill_marked
+from asyncrl.process.posix import marks
 
-#: A mark is the run's number, followed by this many bits that count its children.
-CHILD_BITS = 24
+assert sys.platform != "win32"
 
 
 def main(supervisor: int, run: int) -> None:
@@ -19,4 +18,4 @@ def main(supervisor: int, run: int) -> None:
     # Stdin closes when the supervisor dies, unless a fork of its host holds it open; then the parent changes.
     while os.getppid() == supervisor and not select.select([sys.stdin], [], [], 0.5)[0]:
         pass
-    kill_marked(lambda mark: mark >> CHILD_BITS == run)
+    marks.kill_marked(lambda mark: mark >> marks.CHILD_BITS == run)

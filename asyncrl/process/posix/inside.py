@@ -1,0 +1,79 @@
+"""What a child does for itself."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from asyncrl.process.posix import marks
+
+if TYPE_CHECKING:
+    import asyncio
+
+assert sys.platform != "win32"
+
+FDS_VARIABLE = "ASYNCRL_FDS"
+#: Makes faulthandler dump a process that holds the GIL. SIGUSR1 and SIGUSR2 belong to users and schedulers.
+DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
+
+
+def settle() -> list[socket.socket]:
+    """The first thing that a child does. Returns the sockets that it was started with."""
+    marks.mark_self()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sockets, segments = (list(map(int, fds.split())) for fds in os.environ.pop(FDS_VARIABLE).split(";"))
+    for fd in (*sockets, *segments):
+        os.set_inheritable(fd, False)
+    return [socket.socket(fileno=fd) for fd in sockets]
+
+
+def stack_requests(line: socket.socket) -> Iterator[None]:
+    """Have stacks dumped on a crash and on `Process.force_dump`. Call it on the main thread.
+
+    The result is for a helper thread. It yields at each request on `line`, until the supervisor is gone.
+    """
+
+    def requests() -> Iterator[None]:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [DUMP_SIGNAL])
+        with contextlib.suppress(OSError):
+            while line.recv(64):
+                yield
+        if not marks.BY_LIMIT:  # once this process has gone, the janitor cannot tell who descends from it
+            marks.kill_marked(mark.__eq__)
+
+    mark = marks.own()
+    faulthandler.enable(line.fileno())
+    faulthandler.register(DUMP_SIGNAL, line.fileno())
+    # Only the helper thread takes the signal: in any other it would cut short a system call of the env's.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_SIGNAL])
+    return requests()
+
+
+def has_descendants() -> bool:
+    """Whether this child has started a process that is still alive."""
+    return bool(marks.marked(marks.own().__eq__))
+
+
+def run_until_readable(loop: asyncio.AbstractEventLoop, channel: socket.socket) -> None:
+    import asyncio
+
+    readable = asyncio.Event()
+    loop.add_reader(channel, readable.set)
+    try:
+        loop.run_until_complete(readable.wait())
+    finally:
+        loop.remove_reader(channel)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large freed block to the kernel, only to fault it in again at the next step."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 1 << 29)  # M_TRIM_THRESHOLD
+        mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its greatest

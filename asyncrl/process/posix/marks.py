@@ -1,0 +1,88 @@
+"""Telling which processes a child has started. Each child has a mark, which its descendants inherit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+assert sys.platform != "win32"
+
+VARIABLE = "ASYNCRL_MARK"
+#: A mark is the run's number, followed by this many bits that count its children.
+CHILD_BITS = 24
+# Linux stopped enforcing this limit long ago but still hands it to every descendant. As a mark it outlives setsid,
+# a double fork, an emptied environment and a rewritten process title.
+_RLIMIT_LOCKS = 10
+BY_LIMIT = hasattr(resource, "prlimit") and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+_KILL_TIMEOUT_S = 3.0
+_TRACKER_S = 1.5
+
+
+def own() -> int:
+    return int(os.environ[VARIABLE])
+
+
+def mark_self() -> None:
+    """Make the mark that this process was given one that its descendants cannot lose."""
+    if BY_LIMIT:
+        resource.setrlimit(_RLIMIT_LOCKS, (own(), resource.RLIM_INFINITY))
+
+
+def marked(wanted: Callable[[int], bool], known: dict[int, int] | None = None) -> list[tuple[int, psutil.Process]]:
+    """The other live processes whose mark is wanted, each with its mark.
+
+    `known` holds the marks of processes that may have died, by pid. Those that are found are added to it.
+    """
+    found = []
+    for pid, mark in (_by_limit(wanted) if BY_LIMIT else _by_kinship(wanted, {} if known is None else known)).items():
+        with contextlib.suppress(psutil.Error):
+            if pid != os.getpid() and _holds_resources(process := psutil.Process(pid)):
+                found.append((mark, process))
+    return found
+
+
+def kill_marked(wanted: Callable[[int], bool], known: dict[int, int] | None = None) -> None:
+    """Kill the marked processes, and wait until they are gone."""
+    give_up, spare_until = time.monotonic() + _KILL_TIMEOUT_S, time.monotonic() + _TRACKER_S
+    known = dict(known or {})
+    while (found := marked(wanted, known)) and time.monotonic() < give_up:
+        for _, process in found:
+            with contextlib.suppress(psutil.Error):
+                # multiprocessing's tracker removes the dead ones' shared memory and then ends by itself.
+                if time.monotonic() > spare_until or "resource_tracker import main" not in " ".join(process.cmdline()):
+                    process.kill()
+        time.sleep(0.005)
+
+
+def _by_limit(wanted: Callable[[int], bool]) -> dict[int, int]:
+    marks = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if wanted(mark := resource.prlimit(pid, _RLIMIT_LOCKS)[0]):  # type: ignore[attr-defined,unused-ignore]
+                marks[pid] = mark
+    return marks
+
+
+def _by_kinship(wanted: Callable[[int], bool], marks: dict[int, int]) -> dict[int, int]:
+    """A process has the mark in its environment, or else that of its parent or of the leader of its session."""
+    elders = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            process = psutil.Process(pid)
+            elders[pid] = (process.ppid(), os.getsid(pid))
+            if wanted(mark := int(process.environ().get(VARIABLE, 0))):
+                marks[pid] = mark
+    while heirs := {pid: marks[elder] for pid in elders.keys() - marks for elder in elders[pid] if elder in marks}:
+        marks.update(heirs)
+    return marks
+
+
+def _holds_resources(process: psutil.Process) -> bool:
+    # A process shows as a zombie once its main thread is gone, while its other threads still keep its ports open.
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
