@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zipfile
 import zlib
@@ -42,7 +43,8 @@ def listing(folder: Path) -> list[Path]:
 
 def prune(folder: Path, keep: int) -> None:
     for path in listing(folder)[keep:]:
-        path.unlink()
+        with contextlib.suppress(PermissionError):  # a reader may have it open; it goes next time
+            path.unlink()
 
 
 def read(path: Path) -> Checkpoint:

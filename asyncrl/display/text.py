@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
+
+from asyncrl.process.system import quote
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _REASONS = {
@@ -44,7 +45,7 @@ def plural(count: int, noun: str) -> str:
 
 def typed_path(path: str) -> str:
     """The path as one would type it from here."""
-    return shlex.quote(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
+    return quote(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
 
 
 def worker_states(status: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import shlex
 import time
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from asyncrl import checkpoints
 from asyncrl.errors import Fault, RunFailed
 from asyncrl.process.serve import fault_from
+from asyncrl.process.system import quote
 from asyncrl.run import stored
 from asyncrl.run.best import CANDIDATE
 from asyncrl.run.status import snapshot
@@ -118,9 +118,7 @@ class Lifetime:
             seat.state = "stopped"
         self.ending = self.ending or "stopped"
         if self.error and self._training.learner.saved and not self.refused:
-            resume = (
-                f"To continue from the last checkpoint: asyncrl run --resume --dir {shlex.quote(str(directory.path))}"
-            )
+            resume = f"To continue from the last checkpoint: asyncrl run --resume --dir {quote(str(directory.path))}"
             self.error = replace(self.error, advice=f"{self.error.advice}\n{resume}".strip())
         ended_at = time.monotonic()
         status = snapshot(self._training, self.ending, self._reason, self.error, ended_at)

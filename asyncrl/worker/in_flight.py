@@ -17,7 +17,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import Phase
 from asyncrl.process.pulse import INTERRUPT, Interrupted
 from asyncrl.process.serve import fault_from
-from asyncrl.process.system import has_descendants
+from asyncrl.process.system import has_descendants, run_until_readable
 from asyncrl.process.timing import LONGEST_TICK_S, GiveUp, RestartBudget
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, allocate, copy_column
@@ -83,12 +83,7 @@ class InFlight(Collector):
 
     def idle(self, channel: socket.socket) -> None:
         """Keep the loop turning, so that calls in flight complete and connections stay alive."""
-        called = asyncio.Event()
-        self._loop.add_reader(channel, called.set)
-        try:
-            self._loop.run_until_complete(called.wait())
-        finally:
-            self._loop.remove_reader(channel)
+        run_until_readable(self._loop, channel)
 
     def stop(self) -> None:
         """Cancel the envs' calls, and close them side by side."""
