@@ -65,6 +65,14 @@ def start_simulators():
         print(kept[-2].pid, int(hidden), kept[-1].pid, file=file)
 
 
+def start_orphans():
+    """Each keeps one tie to the worker: its environment, its session or its parent."""
+    orphan = ["/bin/sh", "-c", "sleep 1000 >&- 2>&- & echo $!"]
+    pids = [subprocess.check_output(orphan, **options) for options in ({"start_new_session": True}, {"env": {}})]
+    kept.append(subprocess.Popen(["/bin/sleep", "1000"], env={}, start_new_session=True))
+    (HOME / "orphans").write_text(f"{int(pids[0])} {int(pids[1])} {kept[-1].pid}")
+
+
 def be_rude():
     os.write(1, b"\xff\xfe not UTF-8 \x1b[2J\n" + b"flood\n" * 2_000_000)
     assert sys.stdin.read() == ""
@@ -88,6 +96,7 @@ MISDEEDS = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "dawdle": lambda: ctypes.PyDLL(None).sleep(3) and fail(),  # fails if anything interrupts the call
     "simulators": start_simulators,
+    "orphans": start_orphans,
     "rude": be_rude,
     "leak": lambda: kept.append(b"x" * (400 << 20)),
 }

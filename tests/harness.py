@@ -88,7 +88,7 @@ class Live:
 
     @property
     def stderr(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     @property
     def summary(self):
@@ -144,10 +144,10 @@ class Live:
 
         return self.until(moved)
 
-    def kill(self, pid, number=signal.SIGKILL):
+    def kill(self, pid, number=None):
         """Signal one of this run's children."""
         assert psutil.Process(pid).ppid() == self.process.pid
-        os.kill(pid, number)
+        os.kill(pid, number or signal.SIGKILL)
 
     def end(self, code=0, timeout_s=200):
         assert self.process.wait(timeout_s) == code, self.stderr
