@@ -108,6 +108,8 @@ async def launch(
 ) -> AsyncIterator[Run]:
     """What `start` and the command line share. A `standalone` run serves HTTP by default and prints its failure."""
     await _import("asyncrl.run.opening")
+    await _import("asyncrl.cluster.pool")  # which leaves importing Ray to a child
+    from asyncrl.cluster.pool import pool_for
     from asyncrl.run.opening import open_run
 
     @asynccontextmanager
@@ -120,7 +122,7 @@ async def launch(
                 await stack.enter_async_context(display.showing(run, report_failure=standalone))
             yield
 
-    async with open_run(settings, None if folder is None else Path(folder), resume, front_ends) as run:
+    async with open_run(settings, None if folder is None else Path(folder), resume, front_ends, pool_for) as run:
         yield run
 
 

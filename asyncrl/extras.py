@@ -4,7 +4,12 @@ from importlib.util import find_spec
 
 from asyncrl.errors import ConfigError
 
-_MODULES = {"tensorboard": ["tensorboard"], "video": ["imageio", "imageio_ffmpeg"], "onnx": ["onnx", "onnxscript"]}
+_MODULES = {
+    "tensorboard": ["tensorboard"],
+    "video": ["imageio", "imageio_ffmpeg"],
+    "onnx": ["onnx", "onnxscript"],
+    "ray": ["ray"],
+}
 
 
 def require(extra: str) -> None:

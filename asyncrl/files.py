@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -54,3 +55,9 @@ def append(path: Path, data: bytes) -> None:
         if path.is_file():
             os.truncate(path, size)
         raise
+
+
+def own_digest() -> str:
+    """Equal for two installations of asyncrl only if their source is."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"), key=Path.as_posix)
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in sources).encode()).hexdigest()

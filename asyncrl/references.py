@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import importlib.util
+import os
 import sys
 import zlib
 from collections.abc import Callable, Iterable
@@ -14,6 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from asyncrl.errors import ConfigError
+
+#: On a cluster's node: the folder that holds copies of the user's files, under their whole paths.
+MIRROR_VARIABLE = "ASYNCRL_MIRROR"
 
 
 def anchor(reference: str, folder: Path) -> str:
@@ -41,13 +45,18 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
 
 def load_module(source: str) -> ModuleType:
     if source.endswith(".py"):
-        return _load_file(Path(source))
+        mirror = os.environ.get(MIRROR_VARIABLE)
+        return _load_file(mirrored(Path(mirror), Path(source)) if mirror else Path(source))
     try:
         return importlib.import_module(source)
     except ModuleNotFoundError as error:
         if not f"{source}.".startswith(f"{error.name}."):
             raise
         raise ConfigError(f"There is no module {source!r}. Install it, or name its file: path/to/file.py.") from None
+
+
+def mirrored(mirror: Path, path: Path) -> Path:
+    return mirror.joinpath(*path.parts[1:])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

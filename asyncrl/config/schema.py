@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PrivateAttr,
@@ -25,6 +27,12 @@ def _listed(value: Any) -> Any:
 
 def _by_name(value: Any) -> Any:
     return settings_for(value.get("name", "ppo")).model_validate(value) if isinstance(value, dict) else value
+
+
+def _ray_address(address: str) -> str:
+    if not re.fullmatch(r"auto|[^/\s]+:\d+", address):  # given "local", Ray would start a cluster of its own
+        raise ValueError("should be auto, or the host:port of a running Ray head")
+    return address
 
 
 class WrapperConfig(Section):
@@ -127,7 +135,15 @@ class LogConfig(Section):
 
 
 class ClusterConfig(Section):
-    address: None = Field(default=None, description="Reserved. Runs use one machine, so it must be null.")
+    address: Annotated[str, AfterValidator(_ray_address)] | None = Field(
+        default=None, description="Run the env workers on this Ray cluster: `auto` or its head's `host:port`."
+    )
+    node_timeout_s: Annotated[Positive, Field(ge=2)] = Field(
+        default=30, description="A node that is silent for this long is lost. Also the deadline for connecting."
+    )
+    wait_timeout_s: Positive = Field(
+        default=300, description="How long the run waits when it has no node to go on with."
+    )
 
 
 class Config(Section):

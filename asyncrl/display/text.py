@@ -152,7 +152,12 @@ def overview(status: dict[str, Any]) -> str:
     children = [(f"worker {worker['id']}", worker) for worker in status["workers"]]
     for name, child in [*children, *((name, status.get(name)) for name in ("learner", "inference", "evaluator"))]:
         if child:
-            facts = [child["state"], f"pid {child['pid']}", child.get("device")]
+            facts = [
+                child["state"],
+                child.get("node") and f"node {child['node']}",
+                child["pid"] and f"pid {child['pid']}",
+                child.get("device"),
+            ]
             facts.append(child["memory_mb"] and f"{child['memory_mb']:.0f} MB")
             facts.append("share" in child and f"{child['share']:.0%} of the steps")
             facts.append(child["restarts"] and plural(child["restarts"], "restart"))

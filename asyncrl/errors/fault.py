@@ -30,6 +30,7 @@ class Phase(IntEnum):
     SAVE = 10
     LOOP = 11
     RENDER = 12
+    CLUSTER = 13
 
     @property
     def label(self) -> str:
@@ -54,6 +55,7 @@ _LABELS = {
     Phase.SAVE: "a checkpoint",
     Phase.RENDER: "env.render()",
     Phase.LOOP: "its event loop",
+    Phase.CLUSTER: "a call to Ray",
 }
 
 
@@ -73,10 +75,12 @@ class Fault:
     output: str = ""
     outcome: str = ""
     advice: str = ""
+    node: str | None = None
 
     @property
     def message(self) -> str:
-        ids = ", ".join(f"{name} {n}" for name, n in (("pid", self.pid), ("env", self.env)) if n is not None)
+        known = (("node", self.node), ("pid", self.pid), ("env", self.env))
+        ids = ", ".join(f"{name} {value}" for name, value in known if value is not None)
         return "".join(
             (
                 self.who[0].upper() + self.who[1:],

@@ -69,7 +69,7 @@ STATUS = _object(
     checkpoint=_nullable(_object(path="string", steps="integer")),
     faults=_array(_object(count="integer", **_FAULT)),
     error=_nullable(_object(**_FAULT)),
-    workers=_array(_object(id="integer", envs="integer", steps="integer", share="number", **_CHILD)),
+    workers=_array(_object(id="integer", node="string?", envs="integer", steps="integer", share="number", **_CHILD)),
     learner=_object(device="string?", **_CHILD),
     inference=_nullable(_object(**_CHILD)),
     evaluator=_nullable(_object(**_CHILD)),

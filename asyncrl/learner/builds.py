@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-import asyncrl
 from asyncrl.algorithms import Algorithm
+from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, Signature, copied
 from asyncrl.learner.compiler import FACTS, LIBRARY, Job
 
@@ -39,7 +39,7 @@ def has_compiler() -> bool:
 
 def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
     """Named after all that a library depends on. The CPU counts: machines of a cluster often share a home."""
-    config, package = algorithm.config, Path(asyncrl.__file__).parent
+    config = algorithm.config
     features = subprocess.run([_COMPILER, "-march=native", "-dM", "-E", "-"], input=b"", capture_output=True).stdout
     facts = (
         config.algo.model_dump(exclude=_NOT_BAKED_IN),
@@ -50,7 +50,7 @@ def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
         torch.__version__,
         torch.get_num_threads(),
         features,
-        [path.read_bytes() for path in sorted(package.rglob("*.py"))],
+        own_digest(),
     )
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "asyncrl").absolute()
     return cache / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

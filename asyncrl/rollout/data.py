@@ -107,6 +107,16 @@ def gather(store: Rollout[Array], columns: Sequence[int]) -> Rollout[Array]:
     return batch
 
 
+def scatter(batch: Rollout[Array], store: Rollout[Array], columns: Sequence[int]) -> None:
+    """The reverse of `gather`."""
+    index, (rows, places) = np.asarray(columns), batch.truncated.nonzero()
+    for name, value in vars(batch).items():
+        at = index if name in PER_COLUMN else (rows, index[places]) if name == "final_obs" else (slice(None), index)
+        into = getattr(store, name)
+        for leaf, into_leaf in zip(value, into, strict=True) if isinstance(value, list) else [(value, into)]:
+            into_leaf[at] = leaf
+
+
 def final_rows(truncated: Any) -> Any:
     """[T, B]: the place in a batch's `final_obs` of each truncated step. Takes an array or a tensor."""
     return truncated.flatten().cumsum(0).reshape(truncated.shape) - 1

@@ -19,8 +19,9 @@ class WeightBoard:
     def latest(self) -> int:
         return int(self._latest[0])
 
-    def publish(self, weights: Mapping[str, Array]) -> int:
-        version = self.latest + 1
+    def publish(self, weights: Mapping[str, Array], version: int | None = None) -> int:
+        """A `version` is given only where this board relays another."""
+        version = version or self.latest + 1
         place = version % len(self._copies)
         self._stamps[place] = 0
         for name, array in self._copies[place].items():

@@ -131,6 +131,8 @@ def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str
 def _completed(config: Config) -> Config:
     if config.log.tensorboard:
         extras.require("tensorboard")
+    if config.cluster.address:
+        extras.require("ray")
     return config if config.seed is not None else config.updated({"seed": secrets.randbits(31)})
 
 

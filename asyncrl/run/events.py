@@ -49,5 +49,7 @@ class Events:
         tally.count += 1
         fields = fault.to_json()
         if tally.count > 1:
-            fields = {key: fields[key] for key in ("message", "kind", "action", "who", "pid", "env", "phase", "where")}
+            fields = {
+                key: fields[key] for key in ("message", "kind", "action", "who", "node", "pid", "env", "phase", "where")
+            }
         self.emit(name, **fields, count=tally.count)

@@ -1,9 +1,8 @@
-"""The learner and the inference server, as the supervisor sees them."""
+"""The learner, as the supervisor sees it."""
 
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,28 +13,24 @@ from asyncrl.config import Config
 from asyncrl.config.stored import to_yaml
 from asyncrl.errors import Fault, RunFailed
 from asyncrl.process.child import Child, ChildFault
-from asyncrl.process.timing import MOST_IN_A_ROW, RestartBudget
+from asyncrl.process.timing import MOST_IN_A_ROW
 from asyncrl.rollout.messages import Prepared, Updated
 from asyncrl.rollout.progress import Progress
 from asyncrl.run.context import Context, Later
 from asyncrl.run.directory import RunDirectory
+from asyncrl.run.pool import Pool
 from asyncrl.run.seat import Seat, model_error
-from asyncrl.run.workers import WorkerPool
 
-_LEARNER_STREAMS, _INFERENCE_STREAMS = 2, 3
-
-
-def _budget(context: Context) -> RestartBudget:
-    return RestartBudget(context.config.learner.max_restarts, math.inf, 1.0, "learner")
+_LEARNER_STREAMS = 2
 
 
 class LearnerSeat(Seat):
     """A replacement starts from the latest checkpoint, and `progress` goes back with it."""
 
     def __init__(
-        self, context: Context, pool: WorkerPool, directory: RunDirectory, on_update: Callable[[Updated], None]
+        self, context: Context, pool: Pool, directory: RunDirectory, on_update: Callable[[Updated], None]
     ) -> None:
-        super().__init__(context, "the learner", "asyncrl.learner.service:Learner", _budget(context))
+        super().__init__(context, "the learner", "asyncrl.learner.service:Learner")
         self._pool, self._directory, self._on_update = pool, directory, on_update
         self.prepared: Later[Prepared] = Later()
         self.ready = asyncio.Event()
@@ -62,7 +57,7 @@ class LearnerSeat(Seat):
             await self._go_back(prepared.progress, checkpoint)
         self.prepared.settle(prepared)
         orders = await child.during(pool.orders.get())
-        orders.slots.ledger.published(await child.call("attach", context.nursery.segment, orders.arena))
+        pool.slots.ledger.published(await child.call("attach", context.nursery.segment, orders.arena))
         self.state = "waiting"
         self.ready.set()
         await asyncio.wait([child.lost])
@@ -135,9 +130,9 @@ class LearnerSeat(Seat):
     def _record(self, future: asyncio.Future[Updated | None]) -> None:
         if future.cancelled() or future.exception() or (updated := future.result()) is None:
             return
-        assert self.child is not None and self._pool.orders.value is not None
+        assert self.child is not None
         self.state = "waiting"
-        self._pool.orders.value.slots.ledger.published(updated.version)
+        self._pool.slots.ledger.published(updated.version)
         if updated.fault:
             self._non_finite.append(self.child.attribute(updated.fault))
             if len(self._non_finite) < MOST_IN_A_ROW:
@@ -157,24 +152,3 @@ class LearnerSeat(Seat):
         source = f"the checkpoint at step {progress.steps:,}" if checkpoint else "the start, as there is no checkpoint"
         message = f"The learner was restored from {source}; {lost:,} steps were lost."
         self.context.events.emit("restored", message, steps=progress.steps, steps_lost=lost)
-
-
-class InferenceSeat(Seat):
-    def __init__(self, context: Context, pool: WorkerPool) -> None:
-        super().__init__(context, "the inference server", "asyncrl.inference.service:InferenceServer", _budget(context))
-        self._pool = pool
-
-    async def work(self, child: Child) -> None:
-        context = self.context
-        orders = await child.during(self._pool.orders.get())
-        spaces = (await self._pool.sample.get()).report.spaces
-        seeds = context.seeds.at(_INFERENCE_STREAMS, self.incarnation)
-        self.state, steps = "serving", self._steps()
-        try:
-            await child.call("serve", context.model_config, spaces, context.nursery.segment, orders.arena, seeds)
-        finally:
-            if self._steps() > steps:
-                self.budget.worked()
-
-    def _steps(self) -> int:
-        return sum(seat.steps for seat in self._pool.seats)

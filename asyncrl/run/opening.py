@@ -15,6 +15,7 @@ from asyncrl.run.claim import Claim, claim
 from asyncrl.run.context import Context
 from asyncrl.run.directory import RunDirectory
 from asyncrl.run.placement import with_env_count
+from asyncrl.run.pool import Pool
 from asyncrl.run.run import Run
 from asyncrl.run.training import Training
 
@@ -23,7 +24,11 @@ FrontEnds = Callable[[Run], AbstractAsyncContextManager[object]]
 
 @asynccontextmanager
 async def open_run(
-    settings: Callable[[], Settings], folder: Path | None, resume: bool, front_ends: FrontEnds
+    settings: Callable[[], Settings],
+    folder: Path | None,
+    resume: bool,
+    front_ends: FrontEnds,
+    pool_for: Callable[[Context], Pool],
 ) -> AsyncIterator[Run]:
     """Leaving the scope, also by cancellation, checkpoints the run and waits until everything is reaped."""
     loop, claims, keep = asyncio.get_running_loop(), list[Claim](), False
@@ -47,7 +52,7 @@ async def open_run(
             context = await loop.run_in_executor(disk, prepare)
             directory = RunDirectory(claims[0], context, disk)
             await directory.open()
-            run = Run(Training(context, directory))
+            run = Run(Training(context, directory, pool_for(context)))
             async with front_ends(run):
                 supervising = asyncio.create_task(run.lifetime.run(), name=f"asyncrl {run.dir.name}")
                 try:

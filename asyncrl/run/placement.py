@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from asyncrl.config import Config
+from asyncrl.config.schema import MOST_WORKERS
 from asyncrl.rollout.messages import StepTiming
 
 DEFAULT_ENVS = 16
@@ -22,6 +23,7 @@ class Placement:
     workers: int
     central: bool
     reason: str
+    per_core: int = 1
 
 
 def with_env_count(config: Config) -> Config:
@@ -34,7 +36,10 @@ def needs_timing(config: Config) -> bool:
     return not config.deterministic and "auto" in (config.workers.count, config.workers.inference)
 
 
-def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: bool, gpu: bool = False) -> Placement:
+def place(
+    config: Config, timing: StepTiming | None, cores: int, *, coroutine: bool, gpu: bool = False, nodes: int = 1
+) -> Placement:
+    """On a cluster, `cores` are those of all its `nodes`."""
     envs = int(config.env.count)
     waits = False
     if coroutine:
@@ -49,12 +54,13 @@ def place(config: Config, timing: StepTiming | None, cores: int, *, coroutine: b
     else:
         workers = max(1, min(cores, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
         reason = f"a step takes {_duration(timing.wall_s)} of CPU, on {cores} cores"
-    workers = min(workers, envs) if config.workers.count == "auto" else config.workers.count
+    workers, per_core = workers if config.deterministic else max(workers, nodes), _MOST_WAITERS_PER_CORE if waits else 1
+    workers = min(workers, envs, MOST_WORKERS) if config.workers.count == "auto" else config.workers.count
     if config.workers.inference != "auto":
-        return Placement(workers, config.workers.inference == "central", reason)
+        return Placement(workers, config.workers.inference == "central", reason, per_core)
     # A copy of torch in each of many workers would cost far more memory and start-up time than it saves.
     central = not config.deterministic and (gpu or (waits and workers > cores) or workers > 2 * cores)
-    return Placement(workers, central, reason + "; the model is large and there is a GPU" * (central and gpu))
+    return Placement(workers, central, reason + "; the model is large and there is a GPU" * (central and gpu), per_core)
 
 
 def share_envs(envs: int, workers: int) -> list[range]:

@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.config import Config
 from asyncrl.config.live import changed
 from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
-from asyncrl.run import stored, watchdog
+from asyncrl.run import stored
 from asyncrl.run.events import Event
 from asyncrl.run.lifetime import Lifetime
 from asyncrl.run.status import ENDED
@@ -132,11 +132,11 @@ class Run:
     async def restart_worker(self, number: int) -> None:
         """Have a worker closed and replaced. That is no fault, and spends none of its restarts."""
         self._require_live()
-        if not 0 <= number < len(seats := self._training.pool.seats):
+        if not 0 <= number < len(workers := self._training.pool.glances()):
             raise IndexError(f"There is no worker {number}.")
-        if seats[number].state not in ("waiting", "collecting"):
-            raise NotRunning(f"Worker {number} is {seats[number].state}.")
-        seats[number].replace_on_request()
+        if workers[number].state not in ("waiting", "collecting"):
+            raise NotRunning(f"Worker {number} is {workers[number].state}.")
+        self._training.pool.replace_on_request(number)
         self._context.events.emit("worker_restart", f"Worker {number} is being replaced on request.", worker=number)
 
     def history(self) -> dict[str, list[Any]]:
@@ -162,7 +162,7 @@ class Run:
         """Where every process of the run is now."""
         own = f"It waits for {self._training.waiting_for() or 'the pause to end'}."
         supervisor = {"who": "the supervisor", "pid": os.getpid(), "state": self.state, "phase": "", "where": ""}
-        return [{**supervisor, "stack": own}, *await watchdog.stacks(self._training.seats)]
+        return [{**supervisor, "stack": own}, *await self._training.stacks()]
 
     async def announce(self, url: str, token: str) -> None:
         """Tell the owner of the directory, and nobody else, how to reach the HTTP API."""

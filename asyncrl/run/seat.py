@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault, Role
-from asyncrl.process.pulse import ENVS_ALIVE
+from asyncrl.process.pulse import ENVS_ALIVE, Reading
 from asyncrl.process.timing import Deadline, GiveUp, RestartBudget
 from asyncrl.run.context import Context
 
@@ -20,9 +21,29 @@ _LONGEST_CLOSE_S = 10.0
 _GRACE_S = 2.0
 
 
+class Glance(NamedTuple):
+    """What a seat is doing at one moment. There is no `reading` while it has no process."""
+
+    name: str
+    state: str
+    reading: Reading | None = None
+    still_s: float = 0.0
+    replacement: bool = False
+    envs_alive: int = 0
+
+    @property
+    def doing(self) -> str:
+        if self.reading is None:
+            return f"{self.name} is {self.state}"
+        again = " (restarted)" if self.replacement and self.state == "starting" else ""
+        since = f" for {self.still_s:.0f} s" if self.still_s >= 2 else ""
+        return f"{self.name}{again} is in {self.reading.phase.label}{since}"
+
+
 class Seat(ABC):
-    def __init__(self, context: Context, name: str, service: str, budget: RestartBudget) -> None:
-        self.context, self.name, self.budget = context, name, budget
+    def __init__(self, context: Context, name: str, service: str, budget: RestartBudget | None = None) -> None:
+        self.context, self.name = context, name
+        self.budget = budget or RestartBudget(context.config.learner.max_restarts, math.inf, 1.0, "learner")
         self._role = Role(name, service, self.deadline, context.events.warning)
         self.child: Child | None = None
         self.state = "starting"
@@ -62,6 +83,12 @@ class Seat(ABC):
         """End the child, and all that it started."""
         if self.child is not None:
             await self.context.nursery.reap(self.child)
+
+    def glance(self) -> Glance:
+        if (child := self.child) is None or child.lost.done():
+            return Glance(self.name, self.state)
+        alive = child.pulse.cells[ENVS_ALIVE]
+        return Glance(self.name, self.state, child.pulse.read(), child.timer.still_s, self.incarnation > 0, alive)
 
     def status(self) -> dict[str, Any]:
         pid = self.child.pid if self.child else None

@@ -10,44 +10,33 @@ import cloudpickle
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.process import system
-from asyncrl.process.nursery import DESCRIPTORS_PER_CHILD
 from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.run.context import Context
-from asyncrl.run.learner import InferenceSeat, LearnerSeat
+from asyncrl.run.learner import LearnerSeat
 from asyncrl.run.ledger import Ledger
-from asyncrl.run.placement import place
+from asyncrl.run.placement import share_envs
+from asyncrl.run.pool import Orders, Pool
 from asyncrl.run.slots import Slots
-from asyncrl.run.workers import Orders, WorkerPool
 
-_SPARE_DESCRIPTORS = 24
 _LARGE_OBSERVATION = 1000
 
 
 class Startup:
-    def __init__(self, context: Context, pool: WorkerPool, learner: LearnerSeat) -> None:
+    def __init__(self, context: Context, pool: Pool, learner: LearnerSeat) -> None:
         self._context, self._pool, self._learner = context, pool, learner
-        self.inference: InferenceSeat | None = None
         self.chosen: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
 
     async def run(self, tasks: asyncio.TaskGroup) -> Slots:
         context, pool, learner = self._context, self._pool, self._learner
-        first_workers = 1 if context.config.workers.count == "auto" else context.config.workers.count
-        _check_descriptors(first_workers + 1)
         tasks.create_task(learner.keep())
-        pool.grow(first_workers, tasks)
+        pool.begin(tasks)
 
         sample = await pool.sample.get()
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
         large = sum(leaf.size for leaf in Spaces(sample.report.spaces).observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
-        placement = place(context.config, sample.timing, context.cores, coroutine=sample.report.coroutine, gpu=gpu)
-        _check_descriptors(placement.workers - first_workers + placement.central)
-        if placement.central:
-            self.inference = InferenceSeat(context, pool)
-            tasks.create_task(self.inference.keep())
-        pool.grow(placement.workers, tasks)
-        pool.placement.settle(placement)
+        pool.placement.settle(placement := pool.place(sample, tasks, gpu=gpu))
 
         prepared = await learner.prepared.get()
         machine = {
@@ -60,29 +49,20 @@ class Startup:
 
         lag, envs = int(config.algo.max_policy_lag), int(config.env.count)
         in_step = config.deterministic or lag == 0
-        ledger = Ledger([len(seat.envs) for seat in pool.seats], lag, in_step=in_step)
+        ledger = Ledger([len(share) for share in share_envs(envs, placement.workers)], lag, in_step=in_step)
         arena = ArenaPlan(prepared.shapes, int(config.algo.rollout_steps), ledger.columns, envs, lag + 3)
         _check_memory(arena)
         context.nursery.segment.resize(arena.size)
-        slots = Slots(ledger)
+        pool.slots = Slots(ledger)
         pool.orders.settle(
-            Orders(arena, slots, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
+            Orders(arena, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
         )
 
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters
-        for ready in (learner.ready, *(seat.ready for seat in pool.seats)):
-            await ready.wait()
-        return slots
-
-
-def _check_descriptors(children: int) -> None:
-    free, limit = system.free_descriptors()
-    if free < (needed := children * DESCRIPTORS_PER_CHILD + _SPARE_DESCRIPTORS):
-        raise ConfigError(
-            f"{children} more processes need about {needed} file descriptors, and only {free} are free of the limit "
-            f"of {limit}. Raise it with `ulimit -n`, or lower workers.count."
-        )
+        await learner.ready.wait()
+        await pool.started()
+        return pool.slots
 
 
 def _check_memory(arena: ArenaPlan) -> None:

@@ -19,8 +19,10 @@ def snapshot(
     """`now` is when the run ended, if it has."""
     now = now or time.monotonic()
     config, learner, clock = training.context.config, training.learner, training.clock
-    progress, inference, best = learner.progress, training.startup.inference, training.best
+    progress, inference, best = learner.progress, training.pool.inference, training.best
     rate = clock.mean_rate() if state in (*ENDED, "stopping") else clock.recent_rate(now)
+    workers = [{**worker, "state": "stopped"} if state in ENDED else worker for worker in training.pool.status()]
+    collected = sum(worker["steps"] for worker in workers) or 1
     eta_s = None
     if state == "running" and rate:
         eta_s = max(0, config.total_steps - progress.steps) / rate
@@ -47,7 +49,7 @@ def snapshot(
         "restarts": training.context.events.restarts,
         "faults": training.context.events.faults(),
         "error": error and error.to_json(),
-        "workers": training.pool.status(),
+        "workers": [{**worker, "share": round(worker["steps"] / collected, 4)} for worker in workers],
         "learner": learner.status(),
         "inference": inference and inference.status(),
         "evaluator": best and best.evaluator.status(),

@@ -16,11 +16,11 @@ from asyncrl.run.clock import Clock
 from asyncrl.run.context import Context
 from asyncrl.run.directory import RunDirectory
 from asyncrl.run.learner import LearnerSeat
-from asyncrl.run.seat import Seat
+from asyncrl.run.pool import Pool
+from asyncrl.run.seat import Glance, Seat
 from asyncrl.run.slots import Slots
 from asyncrl.run.startup import Startup
-from asyncrl.run.watchdog import stall_timeout, watch_for_stall, watch_memory
-from asyncrl.run.workers import WorkerPool
+from asyncrl.run.watchdog import stacks, stall_timeout, watch_for_stall, watch_memory
 
 _TICK_S = 0.1
 
@@ -30,9 +30,9 @@ class Finished(Exception):
 
 
 class Training:
-    def __init__(self, context: Context, directory: RunDirectory) -> None:
+    def __init__(self, context: Context, directory: RunDirectory, pool: Pool) -> None:
         self.context, self.directory = context, directory
-        self.pool = WorkerPool(context)
+        self.pool = pool
         self.learner = LearnerSeat(context, self.pool, directory, self._log_update)
         self.startup = Startup(context, self.pool, self.learner)
         self.best = BestKeeper(context, directory, self.learner) if context.config.eval.every_steps else None
@@ -46,8 +46,7 @@ class Training:
 
     @property
     def seats(self) -> list[Seat]:
-        others = (self.startup.inference, self.best and self.best.evaluator)
-        return [*self.pool.seats, self.learner, *(seat for seat in others if seat)]
+        return [*self.pool.seats, self.learner, *([self.best.evaluator] if self.best else [])]
 
     async def run(self) -> None:
         """Never returns: ends with a group that holds `Finished`, or the first failure."""
@@ -56,7 +55,7 @@ class Training:
             tasks.create_task(watch_memory(self.context, lambda: self.seats))
             slots = await self.startup.run(tasks)
             await self._begin(slots)
-            tasks.create_task(watch_for_stall(self.context, self.seats, self.waiting_for))
+            tasks.create_task(watch_for_stall(self.context, self.glances, self.stacks, self.waiting_for))
             tasks.create_task(self._save_regularly())
             tasks.create_task(self._sample_time())
             if self.best:
@@ -99,20 +98,30 @@ class Training:
 
     def waiting_for(self) -> str | None:
         """Who holds the run up at this moment, or None during a pause."""
-        pool, learner = self.pool, self.learner
+        learner, workers = self.learner.glance(), self.pool.glances()
         if self.slots is None:
-            if pool.sample.value is None:
-                return f"the first env: {_doing(pool.seats[0])}" if pool.seats else "processes to start"
-            if late := [seat for seat in pool.seats if not seat.ready.is_set() and seat.envs_alive < len(seat.envs)]:
-                return f"envs, {pool.envs_alive} of {self.context.config.env.count} built: {_doing(late[0])}"
-            return f"the model: {_doing(learner)}" if learner.prepared.value is None else "workers to load the policy"
+            if self.pool.sample.value is None:
+                return f"the first env: {workers[0].doing}" if workers else "processes to start"
+            sizes = [worker["envs"] for worker in self.pool.status()]
+            late = [w for w, size in zip(workers, sizes, strict=True) if w.state != "waiting" and w.envs_alive < size]
+            if late and (self.learner.prepared.value or late[0].reading):
+                return f"envs, {sum(w.envs_alive for w in workers)} of {sum(sizes)} built: {late[0].doing}"
+            return "workers to load the policy" if self.learner.prepared.value else f"the model: {learner.doing}"
         if self.paused:
             return None
         if learner.state != "waiting":
-            return "the learner's update" if _is_moving(learner) else f"an update: {_doing(learner)}"
-        busy = [seat for seat in self.seats if seat.child and seat.state != "waiting"]
-        slowest = max(busy, key=lambda seat: seat.child.timer.still_s if seat.child else 0, default=None)
-        return f"rollouts: {_doing(slowest)}" if slowest else "rollouts"
+            moving = learner.state == "learning" and learner.reading and learner.still_s < 2
+            return "the learner's update" if moving else f"an update: {learner.doing}"
+        busy = [glance for glance in self.glances() if glance.state != "waiting"]
+        return f"rollouts: {max(busy, key=lambda glance: glance.still_s).doing}" if busy else "rollouts"
+
+    def glances(self) -> list[Glance]:
+        others = (self.learner, self.pool.inference, self.best and self.best.evaluator)
+        return [*self.pool.glances(), *(seat.glance() for seat in others if seat)]
+
+    async def stacks(self) -> list[dict[str, object]]:
+        elsewhere, here = await asyncio.gather(self.pool.stacks_elsewhere(), stacks(self.seats))
+        return elsewhere + here
 
     async def _begin(self, slots: Slots) -> None:
         """Only now, with the settings proven, is a resumed run's directory changed."""
@@ -146,8 +155,9 @@ class Training:
         while True:
             await asyncio.sleep(_TICK_S / 2)
             if not self.paused:
-                working = (seat.child if seat.state == "collecting" else None for seat in self.pool.seats)
-                phases = [child.pulse.read().phase if child else None for child in working]
+                phases = [
+                    w.reading.phase if w.reading and w.state == "collecting" else None for w in self.pool.glances()
+                ]
                 self.time_split.sample(phases, self.learner.state == "learning")
 
     async def _save_regularly(self) -> None:
@@ -180,15 +190,3 @@ class Training:
         taken = {*row, "time", "event"}
         metrics = {f"algo/{name}" if name in taken else name: value for name, value in updated.metrics.items()}
         self.context.events.emit("update", **row, **metrics)
-
-
-def _is_moving(seat: Seat) -> bool:
-    return seat.state == "learning" and seat.child is not None and seat.child.timer.still_s < 2
-
-
-def _doing(seat: Seat) -> str:
-    if seat.child is None or seat.child.lost.done():
-        return f"{seat.name} is {seat.state}"
-    still_s, again = seat.child.timer.still_s, " (restarted)" if seat.incarnation and seat.state == "starting" else ""
-    since = f" for {still_s:.0f} s" if still_s >= 2 else ""
-    return f"{seat.name}{again} is in {seat.child.pulse.read().phase.label}{since}"

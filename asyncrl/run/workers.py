@@ -3,66 +3,82 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from asyncrl.errors import Fault, RunFailed
+from asyncrl.errors import ConfigError, Fault, RunFailed
+from asyncrl.process import system
 from asyncrl.process.child import Child, ChildFault
-from asyncrl.rollout.arena import ArenaPlan
-from asyncrl.rollout.messages import Assignment, Collected, EnvReport, EnvRules, StepTiming
-from asyncrl.run.context import Context, Later
-from asyncrl.run.placement import Placement, needs_timing, share_envs
-from asyncrl.run.seat import EnvSeat
-from asyncrl.run.slots import Slots
+from asyncrl.process.nursery import DESCRIPTORS_PER_CHILD
+from asyncrl.rollout.messages import Assignment, Collected, EnvReport, EnvRules
+from asyncrl.run.context import Context
+from asyncrl.run.inference import InferenceSeat
+from asyncrl.run.placement import Placement, needs_timing, place, share_envs
+from asyncrl.run.pool import Orders, Pool, Sample, SlotSource
+from asyncrl.run.seat import EnvSeat, Glance, Seat
 
 _WORKER_STREAMS = 1
+_SPARE_DESCRIPTORS = 24
 
 
-@dataclass(frozen=True)
-class Sample:
-    """What worker 0 found out from the first env."""
-
-    report: EnvReport
-    timing: StepTiming | None
-
-
-@dataclass(frozen=True)
-class Orders:
-    arena: ArenaPlan
-    slots: Slots
-    model: bytes | None
-    in_step: bool
-
-
-class WorkerPool:
-    """Start-up settles `sample`, then `placement`, then `orders`. A replacement finds them settled."""
+class WorkerPool(Pool):
+    """The workers of one machine, with their inference server if they have one."""
 
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self.seats: list[WorkerSeat] = []
-        self.sample: Later[Sample] = Later()
-        self.placement: Later[Placement] = Later()
-        self.orders: Later[Orders] = Later()
+        super().__init__(context)
+        self.workers: list[WorkerSeat] = []
         self.most_envs_alive = 0
 
-    def grow(self, count: int, tasks: asyncio.TaskGroup) -> None:
-        shares = share_envs(int(self.context.config.env.count), count)
-        for number in range(len(self.seats), count):
-            self.seats.append(WorkerSeat(self, number, shares[number]))
-            tasks.create_task(self.seats[-1].keep())
-        for seat, envs in zip(self.seats, shares, strict=True):
-            seat.envs = envs
+    @property
+    def seats(self) -> list[Seat]:
+        return [*self.workers, self.inference] if self.inference else [*self.workers]
+
+    @property
+    def source(self) -> SlotSource:
+        return self.slots
+
+    def begin(self, tasks: asyncio.TaskGroup) -> None:
+        count = self.context.config.workers.count
+        self._grow(1 if count == "auto" else count, tasks)
+
+    def place(self, sample: Sample, tasks: asyncio.TaskGroup, *, gpu: bool) -> Placement:
+        context = self.context
+        placement = place(context.config, sample.timing, context.cores, coroutine=sample.report.coroutine, gpu=gpu)
+        if placement.central:
+            self.inference = InferenceSeat(self)
+            tasks.create_task(self.inference.keep())
+        self._grow(placement.workers, tasks)
+        return placement
+
+    async def started(self) -> None:
+        for seat in self.workers:
+            await seat.ready.wait()
 
     @property
     def envs_alive(self) -> int:
-        return sum(seat.envs_alive for seat in self.seats)
+        return sum(seat.envs_alive for seat in self.workers)
+
+    def glances(self) -> list[Glance]:
+        return [seat.glance() for seat in self.workers]
 
     def status(self) -> list[dict[str, Any]]:
-        total = sum(seat.steps for seat in self.seats) or 1
         return [
-            {"id": s.number, **s.status(), "envs": len(s.envs), "steps": s.steps, "share": round(s.steps / total, 4)}
-            for s in self.seats
+            {"id": s.number, "node": None, **s.status(), "envs": len(s.envs), "steps": s.steps} for s in self.workers
         ]
+
+    def replace_on_request(self, number: int) -> None:
+        for seat in self.workers:
+            if seat.number == number and seat.child:
+                seat.child.dismiss(Fault("requested", "was replaced on request"))
+
+    def _grow(self, count: int, tasks: asyncio.TaskGroup) -> None:
+        check_descriptors(count - len(self.workers) + 1)  # and the learner, or the inference server
+        shares = share_envs(int(self.context.config.env.count), count)
+        for number in range(len(self.workers), count):
+            self.workers.append(WorkerSeat(self, number, shares[number]))
+            tasks.create_task(self.workers[-1].keep())
+        for seat, envs in zip(self.workers, shares, strict=True):
+            seat.envs = envs
 
 
 class WorkerSeat(EnvSeat):
@@ -80,17 +96,13 @@ class WorkerSeat(EnvSeat):
         self.ready.set()
         while True:
             self.state = "waiting"
-            grant = await child.during(orders.slots.acquire(self.number))
+            grant = await child.during(self._pool.source.acquire(self.number))
             self.state = "collecting"
             while not self._report(child, await child.during(child.call("collect", *grant, self._rules()))):
                 pass
-            orders.slots.fill(self.number)
+            self._pool.source.fill(self.number)
             self.steps += orders.arena.steps * len(self.envs)
             self.budget.worked()
-
-    def replace_on_request(self) -> None:
-        if self.child:
-            self.child.dismiss(Fault("requested", "was replaced on request"))
 
     def check_memory(self) -> None:
         limit = self.context.config.workers.max_memory_mb
@@ -103,8 +115,8 @@ class WorkerSeat(EnvSeat):
 
     async def retire(self) -> None:
         await super().retire()
-        if orders := self._pool.orders.value:
-            orders.slots.abandon(self.number)
+        if self._pool.orders.value:
+            self._pool.source.abandon(self.number)
 
     def explain(self, fault: Fault) -> Fault:
         started, wanted = self._pool.most_envs_alive, self.context.config.env.count
@@ -150,3 +162,12 @@ class WorkerSeat(EnvSeat):
         if collected.stuck:
             raise ChildFault(child.attribute(collected.stuck))
         return collected.full
+
+
+def check_descriptors(children: int) -> None:
+    free, limit = system.free_descriptors()
+    if free < (needed := children * DESCRIPTORS_PER_CHILD + _SPARE_DESCRIPTORS):
+        raise ConfigError(
+            f"{children} more processes need about {needed} file descriptors, and only {free} are free of the limit "
+            f"of {limit}. Raise it with `ulimit -n`, or lower workers.count."
+        )

@@ -1,0 +1,103 @@
+"""What the supervisor and the hosts on its nodes say to each other. Ray carries it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncrl.config import Config
+from asyncrl.errors import Fault
+from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import Array
+from asyncrl.rollout.messages import EnvRecipe, Seeds
+from asyncrl.run.ledger import Grant
+from asyncrl.run.placement import Placement
+from asyncrl.run.pool import Orders, Sample
+from asyncrl.run.seat import Glance
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    free_cpus: float
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's source files by absolute path, and the folders to import them from. `digest` is asyncrl's own."""
+
+    files: dict[str, bytes]
+    folders: list[str]
+    digest: str
+
+
+@dataclass(frozen=True)
+class Charter:
+    """What one host is for. `number` never repeats in a run. With no `plan`, it only samples the first env."""
+
+    number: int
+    node: Node
+    cpus: float
+    workers: dict[int, range]
+    config: Config
+    recipe: EnvRecipe
+    seeds: Seeds
+    code: Code
+    plan: tuple[Sample, Placement, Orders] | None
+
+
+@dataclass
+class Mail:
+    """To a host. Each grant lets a worker make one rollout, which is the back-pressure."""
+
+    grants: dict[int, Grant] = field(default_factory=dict)
+    replace: list[int] = field(default_factory=list)
+    config: Config | None = None
+    wants_stacks: bool = False
+
+
+@dataclass
+class Report:
+    """From a host: all that happened since its last report. `rollouts` holds the columns of those that `filled`."""
+
+    status: list[dict[str, Any]] = field(default_factory=list)
+    glances: list[Glance] = field(default_factory=list)
+    asking: list[int] = field(default_factory=list)
+    filled: list[int] = field(default_factory=list)
+    abandoned: list[int] = field(default_factory=list)
+    rollouts: Rollout[Array] | None = None
+    faults: list[tuple[Fault, bool]] = field(default_factory=list)
+    warnings: list[Fault] = field(default_factory=list)
+    outputs: dict[str, bytes] = field(default_factory=dict)
+    stacks: list[dict[str, object]] | None = None
+    sample: Sample | None = None
+    fatal: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A host is gone. `answered` is whether it ever reported, and `silent` that Ray has not noticed yet."""
+
+    reason: str
+    answered: bool
+    silent: bool = False
+
+
+@dataclass
+class Outgoing:
+    """One exchange with the link, in the order in which it is carried out."""
+
+    dismiss: list[int] = field(default_factory=list)
+    hire: list[Charter] = field(default_factory=list)
+    mail: dict[int, Mail] = field(default_factory=dict)
+
+
+@dataclass
+class Incoming:
+    """`closed` are dismissed hosts whose envs are now gone. `nodes` is given about once a second."""
+
+    reports: dict[int, Report] = field(default_factory=dict)
+    losses: dict[int, Loss] = field(default_factory=dict)
+    closed: list[int] = field(default_factory=list)
+    nodes: list[Node] | None = None

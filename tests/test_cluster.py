@@ -1,0 +1,177 @@
+"""Env workers on a real Ray cluster."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl.cluster.mail import Node
+from asyncrl.cluster.spread import cpus_for, spread
+from tests.harness import ROOT, env, eventually, lacking, need
+from tests.ray_cluster import ADDRESS, Cluster, namespaces_work
+
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
+ON_RAY = (f"cluster.address={ADDRESS}", "env.count=4", "total_steps=1e9", "learner.compile=false")
+MINE = """
+import os, socket, subprocess, time
+from counting import Counting
+
+class Mine(Counting):
+    def __init__(self, env_index, broken=None):
+        super().__init__(env_index)
+        self.broken, self.claim = broken, socket.socket(socket.AF_UNIX)
+        if broken:  # a frozen node cannot give its indices back, so that test leaves this out
+            self.claim.bind(f"\\0env-{env_index}")  # the nodes share a network, so this fails if two hold one index
+        subprocess.run("setsid sleep 987 &", shell=True)
+
+    def step(self, action):
+        time.sleep(0.001)
+        if self.broken and os.path.exists(self.broken):
+            os.remove(self.broken)
+            raise OSError("the simulator is down")
+        return super().step(action)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    need("ray")
+    if not namespaces_work():
+        lacking("network, mount and process namespaces (root, util-linux and iproute2)")
+    with Cluster() as started:
+        shutil.copy(ROOT / "tests/counting.py", started.private)
+        (started.private / "mine.py").write_text(MINE)
+        yield started
+
+
+def start(cli, cluster, *words):
+    return cli.start(f"{cluster.private}/mine.py:Mine", *ON_RAY, *words, prefix=cluster.prefix)
+
+
+def until(run, condition):
+    """The HTTP API is inside the namespace, so this reads the status from its file."""
+
+    def check():
+        path = run.dir / "status.json"
+        return path.exists() and condition(status := json.loads(path.read_text())) and status
+
+    return run.wait_for(check)
+
+
+def training_on(run, *nodes):
+    """Wait until just these nodes have workers, and each of those has made further rollouts."""
+    names = {node.name for node in nodes}
+    before = until(run, lambda status: status["steps"] and {w["node"] for w in status["workers"]} - {None} == names)
+    pairs = lambda status: zip(status["workers"], before["workers"], strict=True)  # noqa: E731
+    return until(run, lambda status: all(now["steps"] > then["steps"] for now, then in pairs(status) if now["node"]))
+
+
+def ours_on(node):
+    return [command for command in node.commands() if "asyncrl.process" in command or "sleep 987" in command]
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "dqn"])
+def test_it_learns_across_two_nodes_and_survives_the_loss_of_one(cli, cluster, name):
+    first, second = cluster.keep_nodes(2)
+    algo = env("Audited", "algorithms") if name == "ppo" else name
+    slow_start = ("algo.name=" + algo, "algo.rollout_steps=32", "algo.gamma=0.5", "algo.lr=1e-9", "workers.count=2")
+    run = start(cli, cluster, *slow_start, "env.kwargs.broken=none")
+    assert training_on(run, first, second)["return_mean"] < 3
+    second.kill()
+    assert f"Node {second.name} was lost" in run.event("fault")["message"]
+    status = training_on(run, first)
+    assert status["restarts"] == 1
+    subprocess.run([*cluster.prefix, sys.executable, "-m", "asyncrl", "set", run.dir, "algo.lr=3e-3"], check=True)
+    until(run, lambda status: status["return_mean"] > 4)  # random play earns 1.9, and the best 5.2
+    assert len(run.stop().events("fault")) == 1
+    assert not ours_on(first)
+
+
+def test_faults_stacks_and_a_killed_driver(cli, cluster):
+    nodes, broken = cluster.keep_nodes(2), cluster.home / "broken"
+    run = start(cli, cluster, f"env.kwargs.broken={broken}")
+    assert len(training_on(run, *nodes)["workers"]) == 4  # the env mostly waits
+    broken.touch()
+    fault = run.event("fault")
+    assert "the simulator is down" in fault["message"]
+    assert fault["node"] in {node.name for node in nodes}
+    assert fault["where"].startswith(f"{cluster.private}/mine.py:")
+    assert training_on(run, *nodes)["restarts"] == 1
+    command = [*cluster.prefix, sys.executable, "-m", "asyncrl", "stacks", run.dir]
+    assert f"worker 1 on {nodes[0].name[:-1]}" in subprocess.run(command, capture_output=True, text=True).stdout
+    assert all(any("sleep 987" in command for command in ours_on(node)) for node in nodes)
+    run.process.kill()
+    eventually(lambda: not any(map(ours_on, nodes)), timeout_s=10, what="the nodes to be clean")
+
+
+def test_envs_leave_a_frozen_or_cut_off_node_and_a_newcomer_is_used(cli, cluster):
+    [first] = cluster.keep_nodes(1)
+    run = start(cli, cluster, "cluster.node_timeout_s=8", "cluster.wait_timeout_s=40")
+    training_on(run, first)
+    second = cluster.add_node()
+    assert training_on(run, first, second)["restarts"] == 0
+    first.send(signal.SIGSTOP)
+    assert f"Node {first.name} was lost" in run.event("fault")["message"]
+    until(run, lambda status: all(worker["node"] == second.name for worker in status["workers"]))
+    training_on(run, second)
+    first.kill()
+
+    cluster.cut_off(second)
+    until(run, lambda status: "waiting for a node" in (status["waiting_for"] or ""))
+    eventually(lambda: not ours_on(second), timeout_s=15, what="the node to close its envs by itself")
+    summary = run.end(1).summary
+    assert "found no node" in summary["error"]["message"]
+    assert summary["checkpoint"]["steps"] == summary["steps"]
+    second.kill()
+
+
+def test_a_package_that_a_node_lacks_is_named(cli, cluster, monkeypatch):
+    [node] = cluster.keep_nodes(1)
+    (site := cluster.private / "site").mkdir()
+    (site / "only_here.py").touch()
+    (cluster.private / "needy.py").write_text("import only_here")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    run = cli.run(f"{cluster.private}/needy.py:Env", *ON_RAY, prefix=cluster.prefix, code=1)
+    assert f"node {node.name}" in run.stderr
+    assert "No module named 'only_here'" in run.stderr
+
+
+def test_an_address_where_nothing_answers_is_refused(cli, cluster):
+    run = cli.run("CartPole-v1", "cluster.address=127.0.0.1:9", prefix=cluster.prefix, code=2)
+    assert "No Ray cluster answers at cluster.address=127.0.0.1:9" in run.stderr
+
+
+def test_a_program_that_uses_ray_keeps_its_connection_and_its_signals(cluster, tmp_path):
+    cluster.keep_nodes(1)
+    shutil.copy(ROOT / "tests/counting.py", cluster.private / "beside.py")
+    script = f"""
+        import signal, sys, asyncrl, beside
+        settings = dict(total_steps=2000, seed=1, deterministic=True, algo=dict(rollout_steps=16, epochs=1))
+        here = asyncrl.train(beside.Counting, dir="here", **settings)
+        assert "ray" not in sys.modules
+        import ray
+        ray.init("{ADDRESS}")
+        job, handler, kept = ray.get_runtime_context().get_job_id(), signal.getsignal(signal.SIGTERM), ray.put(7)
+        there = asyncrl.train(beside.Counting, dir="there", cluster=dict(address="auto"), **settings)
+        assert (job, handler, 7) == (ray.get_runtime_context().get_job_id(), signal.getsignal(15), ray.get(kept))
+        assert all(worker["node"] for worker in there["workers"])
+        assert here["steps"] == there["steps"] == 2048
+    """
+    (cluster.private / "program.py").write_text(textwrap.dedent(script))
+    done = subprocess.run([*cluster.prefix, sys.executable, cluster.private / "program.py"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@given(st.integers(0, 80), st.lists(st.sampled_from([0, 0.25, 1, 2, 8]), max_size=5), st.sampled_from([1, 3, 32]))
+def test_no_node_is_overbooked_and_no_worker_waits_beside_room(count, cpus, per_cpu):
+    nodes = [Node(str(i), str(i), free) for i, free in enumerate(cpus)]
+    shares = spread(range(count), nodes, {}, per_cpu)
+    housed = [worker for share in shares.values() for worker in share]
+    assert len(housed) == len(set(housed)) == min(count, sum(int(free * per_cpu) for free in cpus))
+    assert all(cpus_for(len(share), per_cpu) <= node.free_cpus for node, share in shares.items())
