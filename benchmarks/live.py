@@ -1,4 +1,4 @@
-"""Running the two trainers from benchmarks."""
+"""Running trainers from benchmarks."""
 
 from __future__ import annotations
 
@@ -31,10 +31,21 @@ class Live:
 
 
 @contextlib.contextmanager
-def running(*words: str) -> Iterator[Live]:
+def running(*words: str, prefix: tuple[str, ...] = ()) -> Iterator[Live]:
     """`asyncrl run`, with no end of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "asyncrl", "run", "--dir", folder, *words[:1], "total_steps=1e10", *words[1:]]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "asyncrl",
+            "run",
+            "--dir",
+            folder,
+            *words[:1],
+            "total_steps=1e10",
+            *words[1:],
+        ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:
                 yield Live(process, Path(folder))

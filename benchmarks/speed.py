@@ -1,63 +1,117 @@
-"""Run asyncrl and Stable-Baselines3 in turn on a workload, and print the ratio of their speeds.
+"""Run asyncrl and Stable-Baselines3 in turn on some workloads, and print the ratios of their speeds.
 
 python -m benchmarks.speed cartpole halfcheetah
+python -m benchmarks.speed pong halfcheetah --device cuda
+python -m benchmarks.speed --report docs/speed.png
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
 import loky
 
-from benchmarks.workloads import WORKLOADS, steady_rate
+from benchmarks.live import output_of, running
+from benchmarks.workloads import WORKLOADS, Workload, steady_rate
 
-START_UP_S = 4
+RESULTS = Path("runs/speed")
+CORES = loky.cpu_count()
 
 
-def ours(name: str, seconds: float) -> float:
+def ours(workload: Workload, seconds: float, *words: str) -> float:
+    with running(*workload.words(), "seed=1", *words) as run:
+        if "learner.compile=true" in words:
+            run.wait_for(lambda: any(event["event"] == "compile" for event in run.lines("events.jsonl")))
+        skipped = len(run.wait_for(run.lines)) - 1
+        time.sleep(seconds)
+        rows = run.wait_for(lambda: len(rows := run.lines()[skipped:]) >= 3 and rows)
+    return steady_rate([(row["elapsed_s"], row["steps"]) for row in rows])
+
+
+def limit(workload: Workload) -> float:
+    """Bare env steps per second, on all cores or with all envs waiting at once."""
+    if workload.wait_s:
+        return workload.envs / workload.wait_s
+    env, steps = workload.make(), 0
+    env.reset(seed=0)
+    actions, start = [env.action_space.sample() for _ in range(200)], time.perf_counter()
+    while (spent := time.perf_counter() - start) < 1:
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+        steps += len(actions)
+    return CORES * steps / spent
+
+
+def best_peer_setting(name: str, seconds: float, device: str) -> tuple[str, int]:
     workload = WORKLOADS[name]
-    settings = [f"algo.{key}={getattr(workload, key)}" for key in ("rollout_steps", "epochs", "minibatch_size")]
-    settings += [f"env.count={workload.envs}", "seed=1", "total_steps=1e10", f"max_time_s={seconds + START_UP_S}"]
-    with tempfile.TemporaryDirectory() as folder:
-        _python("asyncrl", "run", workload.env, *settings, "--dir", folder)
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return steady_rate([(row["elapsed_s"], row["steps"]) for row in rows])
-
-
-def peer(name: str, setting: tuple[str, int], seconds: float) -> float:
-    return float(_python("benchmarks.peer", name, *map(str, setting), str(seconds)))
-
-
-def compare(name: str, rounds: int, seconds: float) -> None:
-    settings = [(vector, threads) for vector in ("dummy", "subproc") for threads in sorted({1, loky.cpu_count()})]
-    trials = {setting: peer(name, setting, seconds / 3) for setting in settings}
-    best = max(trials, key=trials.__getitem__)
+    vectors = ["subproc"] if workload.wait_s else ["dummy"] if workload.envs == 1 else ["dummy", "subproc"]
+    settings = [(vector, threads) for vector in vectors for threads in sorted({1, CORES})]
+    trials = {setting: float(output_of("benchmarks.peer", name, *setting, seconds / 4, device)) for setting in settings}
     print(f"{name}: peer settings (vector env, threads): " + ", ".join(f"{s} {r:,.0f}" for s, r in trials.items()))
-    pairs = []
+    return max(trials, key=trials.__getitem__)
+
+
+def compare(name: str, rounds: int, seconds: float, device: str, words: list[str]) -> None:
+    workload, words = WORKLOADS[name], [f"learner.device={device}", *words]
+    runners = {"plain": lambda: ours(workload, seconds, "learner.compile=false", *words)}
+    if workload.compiles or (device != "cpu" and "model.memory" not in workload.ours):
+        runners["compiled"] = lambda: ours(workload, seconds, "learner.compile=true", *words)
+    if workload.peer_class:
+        setting = best_peer_setting(name, seconds, device)
+        runners["peer"] = lambda: float(output_of("benchmarks.peer", name, *setting, seconds, device))
+    rates: dict[str, list[float]] = {runner: [] for runner in runners}
     for _ in range(rounds):
-        pairs.append((ours(name, seconds), peer(name, best, seconds)))
-        print(f"  asyncrl {pairs[-1][0]:,.0f} steps/s, Stable-Baselines3 {pairs[-1][1]:,.0f}", flush=True)
-    print(f"{name}: median ratio {median(a / b for a, b in pairs):.2f}")
+        for runner, measure in runners.items():
+            rates[runner].append(measure())
+        print("  " + ", ".join(f"{runner} {found[-1]:,.0f}" for runner, found in rates.items()), flush=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(rates := {**rates, "limit": [limit(workload)]}))
+    print(row(name, rates), flush=True)
 
 
-def _python(module: str, *arguments: str) -> str:
-    done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
+def row(name: str, rates: dict[str, list[float]]) -> str:
+    """Plain, compiled, peer and limit in steps per second; then the median ratio of the first two to the peer."""
+    cells = [f"{median(rates[key]):,.0f}" if key in rates else "" for key in ("plain", "compiled", "peer", "limit")]
+    for key in ("plain", "compiled"):
+        ratios = [a / b for a, b in zip(rates.get(key, []), rates.get("peer", []), strict=False)]
+        cells.append(f"{median(ratios):.2f}" if ratios else "")
+    return f"| `{name}` | {' | '.join(cells)} |"
+
+
+def report(picture: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    results = {name: json.loads(path.read_text()) for name in WORKLOADS if (path := RESULTS / f"{name}.json").exists()}
+    figure, panel = plt.subplots(figsize=(9, 4.5), layout="constrained")
+    marks = {"peer": ("Stable-Baselines3", "s"), "plain": ("asyncrl", "o"), "compiled": ("asyncrl, compiled", "D")}
+    for key, (label, marker) in {**marks, "limit": ("bare envs", "|")}.items():
+        points = [(median(rates[key]), i) for i, rates in enumerate(results.values()) if key in rates]
+        panel.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker, zorder=2)
+    panel.set(xscale="log", xlabel="env steps per second, in training", yticks=range(len(results)))
+    panel.set_yticklabels(results)
+    panel.invert_yaxis()
+    panel.grid(alpha=0.3)
+    panel.legend()
+    figure.savefig(picture, dpi=80)
+    print("\n".join(row(name, rates) for name, rates in results.items()))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10, help="training time of each run")
+    parser.add_argument("--seconds", type=float, default=5, help="training time of each run")
+    parser.add_argument("--device", default="cpu", help="for both learners")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings for asyncrl")
+    parser.add_argument("--report", type=Path, metavar="PICTURE", help="run nothing; report the stored results")
     options = parser.parse_args()
-    for workload_name in options.workloads:
-        compare(workload_name, options.rounds, options.seconds)
+    if options.report:
+        sys.exit(report(options.report))
+    for workload_name in options.workloads or WORKLOADS:
+        compare(workload_name, options.rounds, options.seconds, options.device, options.set)

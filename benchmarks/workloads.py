@@ -21,6 +21,8 @@ class Workload:
     peer_class: str | None = "PPO"
     #: The mean time that a step waits, if that and not the CPU is its limit.
     wait_s: float = 0.0
+    #: Whether a long run compiles its gradient step, and is the faster for it.
+    compiles: bool = True
 
     def make(self) -> gymnasium.Env:
         if self.env.startswith("ALE/"):
@@ -49,12 +51,14 @@ WORKLOADS = {
     "cartpole": ppo("CartPole-v1", 64, 64, 4, 1024),
     "halfcheetah": ppo("HalfCheetah-v5", 16, 256, 4, 512),
     "halfcheetah-small": ppo("HalfCheetah-v5", 8, 256, 10, 64),
-    "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}),
-    "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=_SLOW_S),
-    "coroutine": ppo("benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=_SLOW_S),
+    "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
+    "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=_SLOW_S, compiles=False),
+    "coroutine": ppo(
+        "benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=_SLOW_S, compiles=False
+    ),
     "cartpole-vector": ppo("CartPole-v1", 64, 64, 4, 1024, {"env.vector": True}, peer_class=None),
     # These three have the peer's defaults.
-    "recurrent": ppo("CartPole-v1", 1, 128, 10, 128, _LSTM, _SHARED_LSTM, peer_class="RecurrentPPO"),
+    "recurrent": ppo("CartPole-v1", 1, 128, 10, 128, _LSTM, _SHARED_LSTM, peer_class="RecurrentPPO", compiles=False),
     "dqn": Workload(
         "CartPole-v1",
         1,

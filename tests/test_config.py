@@ -63,8 +63,16 @@ def test_every_problem_is_listed_with_the_nearest_key():
         ("", [], "must hold settings"),
         ("algo: {lr: 1}", [], "env: is needed"),
         (CLEAN + "algo.gamma: 0.9\n", [], "nest the key"),
-        ("env: &a {id: x, kwargs: {b: *a}}", [], "contain themselves"),
-        (CLEAN.encode() + b"# caf\xe9\n", [], "not valid YAML"),
+        ("env: &a {id: x, kwargs: {b: *a}}", [], "more than 32 deep"),
+        ("env: " + "[" * 5000, [], "more than 32 deep"),
+        ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), [], "100,000 values"),
+        (CLEAN + "#" * 1_000_000, [], "over 1,000,000 bytes"),
+        (CLEAN + "workers:\n  cuont: 2\n", [], r"Did you mean workers.count\? \(c.yaml, line 7\)"),
+        (CLEAN.replace("3e-4", "0,0003"), [], r"got '0,0003' \(c.yaml, line 4\)"),
+        (CLEAN, ["algo.lr=fast"], "got 'fast'$"),
+        (CLEAN, ["cluster.address=local"], "host:port"),
+        (CLEAN, ["workers.count=5000"], "1024"),
+        (CLEAN.encode() + b"# caf\xe9\n", [], "line 6 is not UTF-8"),
         (CLEAN, ["total_steps"], "key=value"),
         (CLEAN, ["total_steps=1.5"], "total_steps"),
         (CLEAN, ["algo=3"], "algo: should hold"),
@@ -76,6 +84,7 @@ def test_every_problem_is_listed_with_the_nearest_key():
         (CLEAN, ["env.count=1e9"], "65536"),
         (CLEAN, ["env.kwargs.a=${env:ASYNCRL_UNSET}"], "ASYNCRL_UNSET is not set"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_settings_name_their_cause(content, words, expected):
     with pytest.raises(ConfigError, match=expected):

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
+from asyncrl.config.reading import read, read_file
 from asyncrl.config.schema import Config
 from asyncrl.config.templates import restore
 from asyncrl.errors import ConfigError
@@ -37,15 +37,8 @@ def from_target(target: Target) -> Settings:
     return anchored({"env": {"id": str(target)}}, Path.cwd())
 
 
-def from_file(path: Path) -> Settings:
-    try:
-        with path.open("rb") as file:
-            settings = YAML(typ="safe", pure=True).load(file)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except (YAMLError, ValueError, RecursionError) as error:
-        reason = str(error).partition("To suppress this check")[0].strip()
-        raise ConfigError(f"{path} is not valid YAML:\n{reason}") from None
+def from_file(path: Path, *, limited: bool = True) -> Settings:
+    settings = read_file(path, limited=limited)
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold settings, such as `env: {{id: CartPole-v1}}`.")
     return anchored(settings, path.parent)
@@ -68,10 +61,7 @@ def split_word(word: str) -> tuple[str, Any]:
     key, equals, text = word.partition("=")
     if not equals or not all(key.split(".")):
         raise ConfigError(f"{word!r} is not a setting. Write key=value, such as algo.lr=3e-4.")
-    try:
-        return key, YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
-        raise ConfigError(f"The value of {key} is not valid YAML:\n{error}") from None
+    return key, read(text, f"The value of {key}")
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Settings:
@@ -87,8 +77,11 @@ def nest(key: str, value: Any) -> Settings:
 def merge(base: Settings, top: Settings) -> Settings:
     merged = dict(base)
     for key, value in top.items():
-        below = merged.get(key)
-        merged[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+        if isinstance(below := merged.get(key), dict) and isinstance(value, dict):
+            value = merge(below, value)
+        else:
+            merged.pop(key, None)  # with it goes the line that the key was written on
+        merged[key] = value
     return merged
 
 

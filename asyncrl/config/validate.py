@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, settings_for
+from asyncrl.config.reading import take_places
 from asyncrl.config.schema import Config
 from asyncrl.config.stored import UNSTORED
 from asyncrl.config.templates import KeyPath, expand, map_leaves
@@ -17,10 +18,11 @@ from asyncrl.references import suggest
 
 
 def validate(settings: dict[str, Any]) -> Config:
+    places: dict[KeyPath, str] = {}
     try:
-        expanded, templates, unset = expand(settings)
+        expanded, templates, unset = expand(take_places(settings, places))
     except RecursionError:
-        raise ConfigError("The settings contain themselves, through a YAML alias.") from None
+        raise ConfigError("The settings contain themselves.") from None
     problems = {path: f"the environment variable {name} is not set" for path, name in unset.items()}
 
     def find_unstored(path: KeyPath, value: Any) -> None:
@@ -35,7 +37,9 @@ def validate(settings: dict[str, Any]) -> Config:
         section = settings_for(algo.get("name", "ppo") if isinstance(algo, dict) else "ppo")
         problems = _problems(error.errors(), expanded, section, templates) | problems
     if problems:
-        raise _refusal(problems)
+        raise _refusal(
+            {path: f"{text} ({places[path]})" if path in places else text for path, text in problems.items()}
+        )
     config._templates = templates
     return config
 

@@ -103,7 +103,7 @@ def _reclaim(settings: Settings, folder: Path, resume: bool) -> Claim:
 
 def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
     if (folder / stored.CONFIG).exists():
-        saved = from_file(folder / stored.CONFIG)
+        saved = from_file(folder / stored.CONFIG, limited=False)  # a program may have passed large env.kwargs
     else:
         saved = from_text(checkpoint.meta["config"]) if checkpoint else {}
     # What `auto` chose for the last machine is chosen afresh for this one.

@@ -1,0 +1,87 @@
+"""Reading the YAML that people write."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
+
+from asyncrl.errors import ConfigError
+
+MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 100_000
+
+
+class Key(str):
+    """A key that remembers where it was written, until the settings are validated."""
+
+    place: str
+
+
+def read_file(path: Path, *, limited: bool) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1 if limited else -1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    if limited and len(content) > MOST_BYTES:
+        raise ConfigError(f"{path} is over {MOST_BYTES:,} bytes, the limit for settings. Let the env read large data.")
+    return read(content, str(path), limited=limited)
+
+
+def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
+    """Only a file's keys, which come as bytes, remember their lines."""
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        if (root := yaml.compose(content)) is None:
+            return None
+        if limited:
+            _measure(root, source)
+        value = yaml.constructor.construct_document(root)
+    except RecursionError:
+        raise ConfigError(f"{source} is nested more than {MOST_DEPTH} deep.") from None
+    except ReaderError as error:
+        line = content[: error.position].count(b"\n" if isinstance(content, bytes) else "\n") + 1  # type: ignore[arg-type]
+        raise ConfigError(f"{source} is not valid YAML: line {line} is not UTF-8 text ({error.reason}).") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        reason = str(error).partition("To suppress this check")[0].strip()
+        named = reason.replace("<byte string>", source).replace("<unicode string>", source)
+        raise ConfigError(f"{source} is not valid YAML:\n{named}") from None
+    return _located(value, root, Path(source).name) if isinstance(content, bytes) else value
+
+
+def _measure(root: Node, source: str) -> None:
+    """With aliases followed, as a few lines of them can stand for billions of values."""
+    pending, values = [(root, 0)], 0
+    while pending:
+        (node, depth), values = pending.pop(), values + 1
+        if depth > MOST_DEPTH or values > MOST_VALUES:
+            problem = (
+                f"is nested more than {MOST_DEPTH} deep" if depth > MOST_DEPTH else f"has over {MOST_VALUES:,} values"
+            )
+            raise ConfigError(f"{source} {problem}, counting what aliases stand for (line {node.start_mark.line + 1}).")
+        if not isinstance(node, ScalarNode):
+            pending += [(part, depth + 1) for item in node.value for part in (item if type(item) is tuple else [item])]
+
+
+def _located(value: Any, node: Node, name: str) -> Any:
+    if not isinstance(value, dict) or not isinstance(node, MappingNode):
+        return value
+    written, located = {key.value: (key, below) for key, below in node.value if isinstance(key, ScalarNode)}, {}
+    for key, below in value.items():
+        if isinstance(key, str) and key in written:
+            below, key = _located(below, written[key][1], name), Key(key)
+            key.place = f"{name}, line {written[key][0].start_mark.line + 1}"
+        located[key] = below
+    return located
+
+
+def take_places(settings: Any, places: dict[tuple[Any, ...], str], path: tuple[Any, ...] = ()) -> Any:
+    """The settings with plain keys. Where each was written goes into `places`."""
+    if type(settings) is not dict or len(path) > MOST_DEPTH:
+        return settings
+    places |= {(*path, key): key.place for key in settings if isinstance(key, Key)}
+    return {str(k) if isinstance(k, Key) else k: take_places(v, places, (*path, k)) for k, v in settings.items()}
