@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -57,7 +58,8 @@ def append(path: Path, data: bytes) -> None:
         raise
 
 
+@cache
 def own_digest() -> str:
-    """Equal for two installations of asyncrl only if their source is."""
+    """Equal for two installations of asyncrl only if their source is, as it was at the first call."""
     sources = sorted(Path(__file__).parent.rglob("*.py"), key=Path.as_posix)
     return hashlib.sha256("".join(path.read_text("utf-8") for path in sources).encode()).hexdigest()

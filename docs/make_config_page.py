@@ -16,7 +16,7 @@ Set these in a YAML file, as `key=value` on the command line, or as keywords fro
 `${env:NAME}` in a value is read from the environment. It is stored and shown unexpanded, so passwords stay out of
 files. Where a report or a log quotes such a value from `env.kwargs`, of six characters or more, it is masked too.
 
-There can be at most 65,536 envs and 1,024 workers. A file may have 1 MB, 32 levels of nesting and 100,000 values,
+There can be at most 65,536 envs and 1,024 workers. A file may have 200 kB, 32 levels of nesting and 100,000 values,
 counting what its aliases stand for. Each algorithm has its own [`auto` values](algorithms.md#defaults).
 
 | key | default | meaning |

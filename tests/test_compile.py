@@ -37,6 +37,8 @@ def news(folder):
 @pytest.mark.parametrize(
     ("env", "algo"),
     [
+        ("CartPole-v1", {"name": "impala", "rollout_steps": 4}),
+        ("CartPole-v1", {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10}),
         ("CartPole-v1", {"name": "ppo", "rollout_steps": 32, "minibatch_size": 16, "epochs": 2}),
         ("Pendulum-v1", {"name": "sac", "learning_starts": 0, "replay_ratio": 0.1, "minibatch_size": 16}),
     ],
@@ -65,6 +67,15 @@ def test_a_long_run_goes_on_when_its_compiler_fails(cli, tmp_path):
     assert "in the background" in run.event("compile")["message"]
     assert "stays uncompiled" in run.event("compile", after=1)["message"]
     assert run.training()["restarts"] == 0
+    run.stop()
+    assert not list((tmp_path / "cache/asyncrl").iterdir())
+
+
+def test_a_run_that_ends_while_it_compiles_leaves_no_files(cli, tmp_path):
+    need(program="g++")
+    run = cli.start("CartPole-v1", "algo.minibatch_size=16", "total_steps=1e9")
+    run.event("compile")
+    assert [path.name[:8] for path in (tmp_path / "cache/asyncrl").iterdir()] == ["scratch-"]
     run.stop()
     assert not list((tmp_path / "cache/asyncrl").iterdir())
 

@@ -63,10 +63,9 @@ class OffPolicy(Algorithm[S, M]):
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         self.scale_rewards.observe(rollout)
-        places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
-        self._replay.prioritize(places, self.first_priorities(places))
+        self._store(rollout)
         if self._replay.steps >= int(self.settings.learning_starts):
-            self._owed += len(places) * float(self.settings.replay_ratio)
+            self._owed += rollout.rewards.numel() * float(self.settings.replay_ratio)
         due, self._owed = divmod(self._owed, 1)
         metrics = self._learn(int(due), self.learning_rate(steps)) if due else None
         self.model.observe(rollout)
@@ -74,8 +73,7 @@ class OffPolicy(Algorithm[S, M]):
 
     def trial(self, rollout: Rollout[Tensor]) -> None:
         real, self._replay = self._replay, self._new_replay(rollout.rewards.numel(), 0)
-        places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
-        self._replay.prioritize(places, self.first_priorities(places))
+        self._store(rollout)
         self._learn(1, 0.0)
         self._replay = real
 
@@ -88,6 +86,10 @@ class OffPolicy(Algorithm[S, M]):
         obs, next_obs = ([to_tensor(leaf, device) for leaf in leaves] for leaves in (raw.obs, raw.next_obs))
         returns = self.scale_rewards(to_tensor(raw.returns, device))
         return Transitions(obs, to_tensor(raw.actions, device), returns, to_tensor(raw.discounts, device), next_obs)
+
+    def _store(self, rollout: Rollout[Tensor]) -> None:
+        places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
+        self._replay.prioritize(places, self.first_priorities(places))
 
     def _learn(self, count: int, lr: float) -> Metrics:
         size, results = int(self.settings.minibatch_size), []

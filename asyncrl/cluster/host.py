@@ -5,19 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import pickle
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import ray
 
 from asyncrl.cluster.mail import Charter, Mail, Report
 from asyncrl.cluster.sources import unpack_code
-from asyncrl.errors import Fault, RunFailed
+from asyncrl.errors import Fault
 from asyncrl.process.nursery import Nursery
-from asyncrl.process.serve import fault_from
+from asyncrl.process.serve import first_fault
 from asyncrl.process.timing import StillTimer
 from asyncrl.rollout.arena import Arena
-from asyncrl.rollout.data import Array, gather
+from asyncrl.rollout.data import gather
 from asyncrl.run.context import Context
 from asyncrl.run.events import Events
 from asyncrl.run.inference import InferenceSeat
@@ -39,21 +43,29 @@ class Host:
     def __init__(self, charter: Charter) -> None:
         self._charter, self._relay = charter, _Relay(charter)
         self._pool: WorkerPool | None = None
+        self._config = charter.config
         self._letters, self._glanced_at = 0, 0.0
         self._closing = asyncio.Event()
         self._hosting: asyncio.Task[None] | None = None
 
-    async def tell(self, mail: Mail, weights: dict[int, object]) -> None:
+    async def tell(self, mail: Mail, weights: dict[int, Any]) -> None:
         """`weights` are references into Ray's object store, by version."""
         self._letters += 1
+        try:
+            await self._obey(mail, weights)
+        except Exception as error:  # nobody reads this call's result
+            self._relay.fail(first_fault(error))
+
+    async def _obey(self, mail: Mail, weights: dict[int, Any]) -> None:
         async with self._relay.in_order:
             for version, reference in weights.items():
-                arrays: dict[str, Array] = await reference  # type: ignore[misc]
-                self._relay.arena.weights.publish(arrays, version)
+                self._relay.arena.weights.publish(await reference, version)
             for worker, grant in mail.grants.items():
                 self._relay.grant(worker, grant.version)
+        self._config = mail.config or self._config
         if pool := self._pool:
-            pool.context.config = (mail.config or pool.context.config).updated(_ON_A_NODE)
+            if mail.config:
+                pool.context.config = pickle.loads(mail.config).updated(_ON_A_NODE)
             for worker in mail.replace:
                 pool.replace_on_request(worker)
             if mail.wants_stacks:
@@ -88,7 +100,9 @@ class Host:
 
     async def _host(self) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="asyncrl-") as mirror:
+            # Among Ray's own files, with which it goes if Ray ends this process.
+            node: Any = ray._private.worker.global_worker.node
+            with tempfile.TemporaryDirectory(prefix="asyncrl-", dir=node.get_session_dir_path()) as mirror:
                 self._relay.mirror = mirror
                 context = self._prepare(Path(mirror))
                 async with context.nursery:
@@ -98,9 +112,7 @@ class Host:
                     finally:
                         await asyncio.gather(*(seat.retire() for seat in pool.seats))
         except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            self._relay.fail(error.fault if isinstance(error, RunFailed) else fault_from(error, None, None))
+            self._relay.fail(first_fault(error))
         else:
             if not self._closing.is_set():
                 os._exit(1)  # its envs are closed, and nobody may be there to end it
@@ -110,7 +122,9 @@ class Host:
         os.environ["OMP_NUM_THREADS"] = "1"  # Ray sets it to the CPUs of the whole actor
         check_descriptors(len(charter.workers) + 1)
         unpack_code(charter.code, mirror)
-        return Context(charter.config.updated(_ON_A_NODE), charter.recipe, charter.seeds, 1, Nursery(), self._relay)
+        return Context(
+            pickle.loads(self._config).updated(_ON_A_NODE), charter.recipe, charter.seeds, 1, Nursery(), self._relay
+        )
 
     async def _keep(self, pool: WorkerPool) -> None:
         charter = self._charter
@@ -131,7 +145,7 @@ class Host:
             tasks = [group.create_task(seat.keep()) for seat in pool.seats]
             tasks.append(group.create_task(watch_memory(pool.context, lambda: pool.seats)))
             silence = StillTimer()
-            while silence.sample(time.monotonic(), self._letters) < charter.config.cluster.node_timeout_s:
+            while silence.sample(time.monotonic(), self._letters) < charter.timeout_s:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._closing.wait(), _BEAT_S)
                     break

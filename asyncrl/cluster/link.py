@@ -135,7 +135,7 @@ class Link(Service):
         ray.wait(calls, timeout=wait_s)
         ready = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
         for number, host in list(self._hosts.items()):
-            timeout_s = host.charter.config.cluster.node_timeout_s
+            timeout_s = host.charter.timeout_s
             limit_s = _CLOSE_S if host.closing else timeout_s if host.reports else max(timeout_s, _LEAST_START_S)
             loss = None
             if host.call in ready:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.config import Config
 from asyncrl.errors import Fault
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
@@ -40,7 +39,8 @@ class Charter:
     node: Node
     cpus: float
     workers: dict[int, range]
-    config: Config
+    config: bytes  # it may name the user's code, so it is unpickled only after `code` is in place
+    timeout_s: float
     recipe: EnvRecipe
     seeds: Seeds
     code: Code
@@ -53,7 +53,7 @@ class Mail:
 
     grants: dict[int, Grant] = field(default_factory=dict)
     replace: list[int] = field(default_factory=list)
-    config: Config | None = None
+    config: bytes | None = None
     wants_stacks: bool = False
 
 

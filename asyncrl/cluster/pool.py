@@ -10,6 +10,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cloudpickle
+
 from asyncrl.cluster.mail import Charter, Incoming, Loss, Mail, Node, Outgoing, Report
 from asyncrl.cluster.seat import LinkSeat
 from asyncrl.cluster.sources import gather_code
@@ -17,7 +19,7 @@ from asyncrl.cluster.spread import cpus_for, spread
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, Fault, RunFailed
 from asyncrl.process.child import Child
-from asyncrl.process.timing import StillTimer
+from asyncrl.process.timing import GiveUp, RestartBudget, StillTimer
 from asyncrl.run.context import Context
 from asyncrl.run.ledger import Grant
 from asyncrl.run.placement import Placement, place, share_envs
@@ -60,7 +62,7 @@ class _Host:
 
 
 class ClusterPool(Pool):
-    """The ledger stays here, so lag, fairness and `deterministic` are as in a local run."""
+    """The ledger stays here, so lag and fairness are as in a local run."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -70,6 +72,7 @@ class ClusterPool(Pool):
         self._numbers, self._outgoing = itertools.count(), Outgoing()
         self._nodes: list[Node] = []
         self._known: set[str] = set()
+        self._budgets: dict[str, RestartBudget] = {}
         self._shunned_until: dict[str, float] = {}
         self._changed_at, self._per_cpu, self._cpus = -math.inf, 1, (1, 1)
         self._started, self._helpless = asyncio.Event(), StillTimer()
@@ -150,7 +153,7 @@ class ClusterPool(Pool):
             return
         nodes = [node for node in nodes if self._shunned_until.get(node.id, 0) <= now and node.free_cpus > 0]
         held = Counter(worker.host.charter.node.id for worker in self._workers if worker.host)
-        if self.sample.value is None and nodes:
+        if self.sample.value is None and nodes and not self._hosts:
             self._cpus = max(1, sum(int(node.free_cpus) for node in nodes)), len(nodes)
         shares = spread([worker.number for worker in homeless], nodes, held, self._per_cpu)
         for node, numbers in shares.items():
@@ -186,7 +189,8 @@ class ClusterPool(Pool):
             node,
             cpus_for(len(workers), self._per_cpu),
             {worker.number: worker.envs for worker in workers},
-            context.model_config,
+            cloudpickle.dumps(context.model_config),
+            context.config.cluster.node_timeout_s,
             context.recipe,
             context.seeds,
             self._code,
@@ -225,7 +229,7 @@ class ClusterPool(Pool):
                 worker.host.mail.grants[worker.number], worker.grant = worker.grant.result(), None
         for number, host in self._hosts.items():
             if host.config is not self.context.config:
-                host.config, host.mail.config = self.context.config, self.context.model_config
+                host.config, host.mail.config = self.context.config, cloudpickle.dumps(self.context.model_config)
             if host.mail != Mail() and not host.closing:
                 self._outgoing.mail[number], host.mail = host.mail, Mail()
         return self._outgoing
@@ -261,6 +265,7 @@ class ClusterPool(Pool):
             self._workers[number].steps += len(self._workers[number].envs) * int(host.config.algo.rollout_steps)
             host.worked = True
             self._link.budget.worked()
+            self._budget(host.charter.node).worked()
         for number in report.abandoned:
             self.slots.abandon(number)
         for number in report.asking:
@@ -286,10 +291,20 @@ class ClusterPool(Pool):
         if unusable and not self._started.is_set():
             raise ConfigError(f"Node {node.name} cannot host workers: {loss.reason}\nInstall the same packages there.")
         self._forget(host.charter.number)
-        pause_s = math.inf if unusable else _UNNOTICED_S if loss.silent or not loss.answered else 0.0
-        self._shunned_until[node.id] = time.monotonic() + pause_s
-        if loss.answered or loss.silent or unusable:  # else it was placed on a node whose loss is already reported
+        advice = "If such silences are normal, raise cluster.node_timeout_s." if loss.silent else ""
+        fault = Fault("crash", "was lost", loss.reason, f"node {node.name}", advice=advice)
+        verdict = self._budget(node).record(now := time.monotonic(), fault)
+        if isinstance(verdict, GiveUp) and (not self._started.is_set() or not self.context.config.workers.max_restarts):
+            raise RunFailed(verdict.conclude(fault, fault.who))
+        # An actor that never answered may have been put on a node whose loss is already reported.
+        if loss.answered or node.id not in self._shunned_until:
             outcome = "Its workers move to nodes with room. Meanwhile training goes on with the others."
-            advice = "If such silences are normal, raise cluster.node_timeout_s." if loss.silent else ""
-            fault = Fault("crash", "was lost", loss.reason, f"node {node.name}", outcome=outcome, advice=advice)
-            self.context.events.fault(fault, restarted=True)
+            self.context.events.fault(replace(fault, outcome=outcome), restarted=True)
+        pause_s = _UNNOTICED_S if loss.silent or not loss.answered else 0.0
+        self._shunned_until[node.id] = math.inf if unusable or isinstance(verdict, GiveUp) else now + pause_s
+
+    def _budget(self, node: Node) -> RestartBudget:
+        rules = self.context.config.workers
+        return self._budgets.setdefault(
+            node.id, RestartBudget(rules.max_restarts, rules.restart_window_s, 0, "workers")
+        )

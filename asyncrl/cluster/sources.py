@@ -53,6 +53,9 @@ def unpack_code(code: Code, mirror: Path) -> None:
     """Make this process's children find the files."""
     if code.digest != own_digest():
         raise ConfigError("its asyncrl is not the same as the run's. Install one version on all nodes.")
+    if all(Path(path).is_file() and Path(path).read_bytes() == content for path, content in code.files.items()):
+        sys.path += code.folders  # the file system is shared, and the env may read data that lies beside it
+        return
     for path, content in code.files.items():
         (copy := mirrored(mirror, Path(path))).parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)

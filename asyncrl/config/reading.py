@@ -6,19 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from asyncrl.errors import ConfigError
 
-MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 100_000
+MOST_BYTES, MOST_DEPTH, MOST_VALUES = 200_000, 32, 100_000
 
 
 class Key(str):
     """A key that remembers where it was written, until the settings are validated."""
 
     place: str
+
+
+class _Constructor(SafeConstructor):
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, TypeError) as error:  # such as a date in month 13
+            raise ConstructorError(problem=f"cannot read this value: {error}", problem_mark=node.start_mark) from None
 
 
 def read_file(path: Path, *, limited: bool) -> Any:
@@ -35,6 +44,7 @@ def read_file(path: Path, *, limited: bool) -> Any:
 def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
     """Only a file's keys, which come as bytes, remember their lines."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
         if (root := yaml.compose(content)) is None:
             return None
@@ -44,9 +54,11 @@ def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
     except RecursionError:
         raise ConfigError(f"{source} is nested more than {MOST_DEPTH} deep.") from None
     except ReaderError as error:
-        line = content[: error.position].count(b"\n" if isinstance(content, bytes) else "\n") + 1  # type: ignore[arg-type]
+        decoded = error.encoding == "unicode" and isinstance(content, bytes)  # then the position counts characters
+        before = content.decode(errors="replace")[: error.position] if decoded else content[: error.position]  # type: ignore[union-attr]
+        line = (before if isinstance(before, str) else before.decode("latin-1")).count("\n") + 1
         raise ConfigError(f"{source} is not valid YAML: line {line} is not UTF-8 text ({error.reason}).") from None
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, AssertionError, TypeError) as error:
         reason = str(error).partition("To suppress this check")[0].strip()
         named = reason.replace("<byte string>", source).replace("<unicode string>", source)
         raise ConfigError(f"{source} is not valid YAML:\n{named}") from None

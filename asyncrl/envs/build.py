@@ -70,7 +70,8 @@ class EnvMaker:
         if not isinstance(source, EnvSpec):
             if not _takes(source, "num_envs"):
                 raise ConfigError("With env.vector, the env's class or factory must take `num_envs`.")
-            env = source(**{**self._arguments(source, first), "num_envs": count})
+            seed = {"seed": random.getrandbits(30)} if _takes(source, "seed") else {}  # EnvPool takes none at reset
+            env = source(**{**seed, **self._arguments(source, first), "num_envs": count})
         elif source.vector_entry_point is None:
             raise ConfigError(f"{source.id} has no vector form of its own. Leave env.vector off.")
         else:

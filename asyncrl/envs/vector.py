@@ -34,6 +34,8 @@ class Vector:
     def ending(self, obs: Any, info: Any, i: int) -> tuple[Any, Any]:
         """The last observation and info of the episode that env `i` has just ended."""
         if self.mode is not AutoresetMode.SAME_STEP:
+            if "final_obs" in info or "final_observation" in info:
+                raise BadData("info has a final observation, so set metadata['autoreset_mode'] to SameStep")
             return row_of(obs, i), info_of(info, i)
         if "final_obs" not in info:
             raise BadData("info has no final_obs, which a vector env that resets in the same step must give")

@@ -24,9 +24,8 @@ from asyncrl.learner.compiler import FACTS, LIBRARY, Job
 _COMPILER = os.environ.get("CXX", "g++")
 _LONGEST_S = 600
 _KEPT = 100
-_ABANDONED_S = 3600
 #: Under `algo`: these reach a step as tensors or as shapes, or not at all.
-_NOT_BAKED_IN = {"lr", "lr_schedule", "epochs", "rollout_steps", "minibatch_size", "max_policy_lag", "learning_starts"}
+NOT_BAKED_IN = {"lr", "lr_schedule", "epochs", "rollout_steps", "minibatch_size", "max_policy_lag", "learning_starts"}
 
 
 class BuildFailed(Exception):
@@ -42,7 +41,7 @@ def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
     config = algorithm.config
     features = subprocess.run([_COMPILER, "-march=native", "-dM", "-E", "-"], input=b"", capture_output=True).stdout
     facts = (
-        config.algo.model_dump(exclude=_NOT_BAKED_IN),
+        config.algo.model_dump(exclude=NOT_BAKED_IN),
         config.model.model_dump(),
         config.learner.precision,
         algorithm.spaces.description,
@@ -52,8 +51,11 @@ def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
         features,
         own_digest(),
     )
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "asyncrl").absolute()
-    return cache / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return _cache() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "asyncrl").absolute()  # noqa: PTH111
 
 
 class Build:
@@ -61,11 +63,10 @@ class Build:
 
     def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments, folder: Path) -> None:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        _prune(folder.parent)
         self.folder, self._scratch = folder, Path(tempfile.mkdtemp(prefix="scratch-", dir=folder.parent))
         self._deadline = time.monotonic() + _LONGEST_S
         state, threads = algorithm.state_dict(), torch.get_num_threads()
-        job = Job(algorithm.config, algorithm.spaces.description, state, copied(arguments), threads)
+        job = Job(algorithm.config, algorithm.spaces.description, state, copied(arguments), threads, own_digest())
         (self._scratch / "job").write_bytes(pickle.dumps(job))
         code = f"import sys; sys.path[:] = {sys.path!a}; from asyncrl.learner.compiler import *; main(Path.cwd())"
         scratch = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR"), str(self._scratch))
@@ -80,6 +81,11 @@ class Build:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(wait_s)
         return self._process.returncode is not None
+
+    def cancel(self) -> None:
+        """The compiler's own children are left to the supervisor, which ends them with the learner."""
+        self._process.kill()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def finish(self) -> None:
         """Keep what the process made, once it has ended."""
@@ -96,10 +102,10 @@ class Build:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _prune(cache: Path) -> None:
+def prune() -> None:
     """Remove the least recently used, and what a killed run left half built."""
-    with contextlib.suppress(FileNotFoundError):  # another run is pruning
-        aged = sorted((time.time() - path.stat().st_mtime, path) for path in cache.iterdir())
+    with contextlib.suppress(OSError):  # there is no cache, or another run is pruning it
+        aged = sorted((time.time() - path.stat().st_mtime, path) for path in _cache().iterdir())
         for rank, (age_s, path) in enumerate(aged):
-            if rank >= _KEPT or (path.name.startswith("scratch-") and age_s > _ABANDONED_S):
+            if rank >= _KEPT or (path.name.startswith("scratch-") and age_s > 2 * _LONGEST_S):
                 shutil.rmtree(path, ignore_errors=True)

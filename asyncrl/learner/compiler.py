@@ -18,13 +18,20 @@ from asyncrl.algorithms import Algorithm, load_algorithm
 from asyncrl.algorithms.base import Terms
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
+from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, tensors_in
 from asyncrl.models.encoders import set_precision
 from asyncrl.rollout.messages import Description
 
 LIBRARY, FACTS = "step.so", "step.json"
-_OPTIONS = {"aot_inductor.precompile_headers": False, "cpp.vec_isa_ok": True, "compile_threads": 1}
+_OPTIONS = {
+    "aot_inductor.precompile_headers": False,
+    "cpp_cache_precompile_headers": False,
+    "cpp.vec_isa_ok": True,
+    "compile_threads": 1,
+}
 _TIMED_CALLS = 20
+_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Job:
     state: dict[str, Tensor]
     arguments: Arguments
     threads: int
+    digest: str
 
 
 class CompiledStep:
@@ -53,6 +61,9 @@ class CompiledStep:
 
 def main(folder: Path) -> None:
     job: Job = pickle.load(sys.stdin.buffer)
+    if job.digest != own_digest():
+        sys.exit("asyncrl's source has changed since the run started.")
+    job.arguments[0].fill_(1e-3)  # the learning rate, which must be large enough to show in the comparison
     torch.set_num_threads(job.threads)
     torch.set_flush_denormal(True)
     kind, config = load_algorithm(job.config)
@@ -64,16 +75,21 @@ def main(folder: Path) -> None:
     (folder / FACTS).write_text(json.dumps({**facts, "speed_up": 1.0}))
     compiled, tensors = CompiledStep(algorithm, folder), tensors_in(job.arguments)
 
-    def trial(step: Callable[[], Terms]) -> tuple[object, float]:
+    def trial(step: Callable[[], Terms]) -> tuple[Terms, float]:
         algorithm.load_state_dict(job.state)
-        outcome = step(), {name: tensor.clone() for name, tensor in algorithm.state_dict().items()}
+        outcome = step() | {name: tensor - job.state[name] for name, tensor in algorithm.state_dict().items()}
         start = time.process_time()
         for _ in range(_TIMED_CALLS):
             step()
         return outcome, time.process_time() - start
 
     (plain, plain_s), (fast, fast_s) = trial(lambda: algorithm.step(*job.arguments)), trial(lambda: compiled(tensors))
-    torch.testing.assert_close(fast, plain, rtol=1e-3, atol=1e-4)
+    for name, expected in plain.items():  # the terms, and how far each tensor moved
+        slack = _TOLERANCE * expected.double().norm() + (
+            1e-6 * job.state[name].double().norm() + 1e-8 if name in job.state else 1e-5
+        )
+        if not (fast[name].double() - expected).norm() <= slack:
+            sys.exit(f"The compiled step disagrees with the plain one in {name}.")
     (folder / FACTS).write_text(json.dumps({**facts, "speed_up": plain_s / max(fast_s, 1e-9)}))
 
 

@@ -40,7 +40,6 @@ from asyncrl.rollout.progress import Progress
 LARGE_MODEL = 100_000
 _MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
-_BAKED_IN = {"algo.entropy_weight"}
 
 
 class Learner(Service):
@@ -111,9 +110,9 @@ class Learner(Service):
 
     def retune(self, values: dict[str, Any]) -> None:
         algorithm = self._algorithm
-        if self._stepper and any(algorithm.config.get(key) != values[key] for key in values.keys() & _BAKED_IN):
-            self._stepper.forget()
         algorithm.config = algorithm.config.updated(values)
+        if self._stepper:
+            self._stepper.retune(algorithm.settings, algorithm.config.algo)
         algorithm.settings = algorithm.config.algo
 
     def update(self, columns: list[int]) -> Updated:
@@ -157,6 +156,10 @@ class Learner(Service):
         except OSError as error:
             return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
         return path, self._progress
+
+    def close(self) -> None:
+        if self._stepper:
+            self._stepper.close()
 
     def _training_left(self) -> float:
         config, (since, first), steps = self._algorithm.config, self._began, self._progress.steps

@@ -15,10 +15,11 @@ from torch import Tensor
 from asyncrl.algorithms import Algorithm
 from asyncrl.algorithms.base import Terms
 from asyncrl.config import Config
-from asyncrl.config.algorithms import BUILT_IN
+from asyncrl.config.algorithms import BUILT_IN, AlgoConfig
 from asyncrl.errors import ConfigError
+from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, Signature, copied, tensors_in
-from asyncrl.learner.builds import Build, BuildFailed, folder_for, has_compiler
+from asyncrl.learner.builds import NOT_BAKED_IN, Build, BuildFailed, folder_for, has_compiler, prune
 from asyncrl.learner.compiler import CompiledStep
 
 _LOOK_EVERY = 16
@@ -71,10 +72,19 @@ class Stepper:
         self._build: Build | None = None
         self._failed = False
         self._news: list[str] = []
-        self.forget()
+        self._forget()
+        own_digest()
+        prune()
 
-    def forget(self) -> None:
-        """Call when a setting changes that a compiled step has baked in."""
+    def retune(self, before: AlgoConfig, after: AlgoConfig) -> None:
+        if before.model_dump(exclude=NOT_BAKED_IN) != after.model_dump(exclude=NOT_BAKED_IN):
+            self._forget()
+
+    def close(self) -> None:
+        if self._build:
+            self._build.cancel()
+
+    def _forget(self) -> None:
         self._shapes: dict[Signature, _Shape] = {}
         self._calls = 0
 
@@ -94,7 +104,7 @@ class Stepper:
             self._heartbeat()
             return shape.fast(tensors)
         start = time.perf_counter()
-        terms = self._algorithm.gradient_step(*arguments)
+        terms = {name: term.detach() for name, term in self._algorithm.gradient_step(*arguments).items()}
         shape.calls, shape.plain_s = shape.calls + 1, shape.plain_s + time.perf_counter() - start
         due = shape.calls % _LOOK_EVERY == 0 and shape.calls >= _LEAST_SHARE * self._calls
         if due and not shape.settled and not self._failed:

@@ -11,7 +11,7 @@ import socket
 import threading
 from typing import Any
 
-from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase
+from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase, RunFailed
 from asyncrl.errors.frames import describe_exception, dump_coroutine, dump_threads
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
@@ -75,6 +75,13 @@ def _answer(service: Service, request: bytes) -> bytes:
     except BaseException as error:  # sys.exit() in an env is a fault like any other
         phase, env, _ = service.pulse.read()
         return pickle.dumps((None, fault_from(error, phase, env)))
+
+
+def first_fault(error: BaseException) -> Fault:
+    """What ended a group of a supervisor's tasks."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error.fault if isinstance(error, RunFailed) else fault_from(error, None, None)
 
 
 def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fault:

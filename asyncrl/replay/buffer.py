@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.replay.stores import Plain, Stacked, find_layout
 from asyncrl.replay.sum_tree import SumTree
 from asyncrl.rollout import Rollout
-from asyncrl.rollout.data import Array
+from asyncrl.rollout.data import Array, final_rows
 
 A = TypeVar("A")
 #: In place of a next entry: the step ended the episode; or no step has been taken from this observation.
@@ -59,9 +59,9 @@ class Replay:
         """Store a batch and return the places of its steps. They are not sampled until they have a priority."""
         if not self._stores:
             self._allocate(rollout)
-        final_rows = rollout.truncated.cumsum().reshape(rollout.truncated.shape) - 1
+        finals = final_rows(rollout.truncated)
         self.steps += rollout.rewards.size
-        return np.concatenate([self._add_column(rollout, b, final_rows[:, b]) for b in range(len(rollout.envs))])
+        return np.concatenate([self._add_column(rollout, b, finals[:, b]) for b in range(len(rollout.envs))])
 
     def prioritize(self, places: Array, priorities: Array | float) -> None:
         self._tree.set(places, priorities)
@@ -97,7 +97,7 @@ class Replay:
         self._stores = [layout.store(self.capacity) for layout in layouts]
         self._actions = np.zeros((self.capacity, rollout.actions.shape[2]), np.float32)
 
-    def _add_column(self, rollout: Rollout[Array], b: int, final_rows: Array) -> Array:
+    def _add_column(self, rollout: Rollout[Array], b: int, finals: Array) -> Array:
         env, incarnation = int(rollout.envs[b]), int(rollout.incarnations[b])
         terminated, truncated = rollout.terminated[:, b], rollout.truncated[:, b]
         known, first = self._newest.get(env, (None, 0))
@@ -109,9 +109,7 @@ class Replay:
         after = self._append([leaf[1:, b] for leaf in rollout.obs], np.where(terminated | truncated, -1, steps))
         self._newest[env] = incarnation, self._entries - 1
         if truncated.any():
-            after[truncated] = self._append(
-                [leaf[final_rows[truncated]] for leaf in rollout.final_obs], steps[truncated]
-            )
+            after[truncated] = self._append([leaf[finals[truncated]] for leaf in rollout.final_obs], steps[truncated])
         self._next[steps] = np.where(terminated, _TERMINAL, after)
         self._actions[steps], self._rewards[steps] = rollout.actions[:, b], rollout.rewards[:, b]
         return steps

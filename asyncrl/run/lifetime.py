@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncrl import checkpoints
 from asyncrl.errors import Fault, RunFailed
-from asyncrl.process.serve import fault_from
+from asyncrl.process.serve import first_fault
 from asyncrl.process.system import quote
 from asyncrl.run import stored
 from asyncrl.run.best import CANDIDATE
@@ -145,6 +145,6 @@ class Lifetime:
     def _fail(self, error: BaseException) -> None:
         """Only the first failure is the error. Later ones are its consequences."""
         if self.error is None:
-            fault = error.fault if isinstance(error, RunFailed) else fault_from(error, None, None)
+            fault = first_fault(error)
             self.error = fault.scrubbed(self._context.events.redact)
             self.ending, self._reason = "failed", fault.kind

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from asyncrl.errors import Fault, RunFailed
+from asyncrl.process.child import ChildFault
 from asyncrl.rollout.messages import Updated
 from asyncrl.run import stored
 from asyncrl.run.best import BestKeeper
@@ -88,7 +90,10 @@ class Training:
         learner = self.learner
         if self.slots and learner.child and learner.ready.is_set() and not learner.child.lost.done():
             learner.child.interrupt()
-            if isinstance(saved := await learner.save(self._meta()), Fault):
+            saved = await learner.save(self._meta())
+            with contextlib.suppress(ChildFault):
+                await learner.child.call("close")
+            if isinstance(saved, Fault):
                 raise RunFailed(replace(saved, outcome=f"{learner.unsaved_steps:,} steps were not saved."))
 
     async def store_settings(self) -> None:

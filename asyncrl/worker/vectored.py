@@ -124,7 +124,10 @@ class Vectored(Collector):
         array = np.asarray(values)
         if array.shape != (self._vector.count,) or array.dtype.kind not in "biuf":
             raise BadData(f"{name} is {reprlib.repr(values)}, expected {self._vector.count} numbers")
-        return array.astype(dtype, copy=False)
+        cast: Array = array.astype(dtype, copy=False)
+        if dtype is bool and cast is not array and (cast != array).any():
+            raise BadData(f"{name} is {reprlib.repr(values)}, expected True or False")
+        return cast
 
     def _refuse(self, i: int, problem: str) -> NoReturn:
         self._pulse.enter(self._pulse.read().phase, self._envs[i])
