@@ -48,7 +48,7 @@ def place(
     elif timing is None:
         workers = _REPEATABLE_WORKERS
         reason = "deterministic runs do not follow the machine" if config.deterministic else "as configured"
-    elif timing.wall_s >= _WAITING_STEP_S and timing.cpu_s < timing.wall_s / 2:
+    elif timing.wall_s >= _WAITING_STEP_S and timing.cpu_s < timing.wall_s / 2 and not config.env.vector:
         workers, waits = cores * _MOST_WAITERS_PER_CORE, True
         reason = f"a step takes {_duration(timing.wall_s)}, mostly waiting, so envs advance independently"
     else:
