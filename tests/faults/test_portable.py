@@ -51,6 +51,12 @@ def test_with_portable_calls_only_it_trains_replaces_workers_and_cleans_up(run):
     assert not any(map(alive, pids))
 
     run.training()
+    pids = start_orphans(run)
+    order(run.dir.parent, "step raise")  # this worker gets to exit by itself
+    worker = run.until(lambda status: status["workers"][0]["pid"] not in (worker, None))["workers"][0]["pid"]
+    assert not any(map(alive, pids))
+
+    run.training()
     *pids, nameless = start_orphans(run)
     os.kill(nameless, signal.SIGKILL)  # once its parent is dead, nothing ties it to the run
     run.kill(worker)

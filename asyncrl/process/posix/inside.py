@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -27,6 +28,7 @@ DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signa
 def settle() -> list[socket.socket]:
     """The first thing that a child does. Returns the sockets that it was started with."""
     marks.mark_self()
+    atexit.register(marks.kill_descendants, marks.own(), os.getpid())  # first, so it runs after the user's
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sockets, segments = (list(map(int, fds.split())) for fds in os.environ.pop(FDS_VARIABLE).split(";"))
     for fd in (*sockets, *segments):
@@ -45,10 +47,9 @@ def stack_requests(line: socket.socket) -> Iterator[None]:
         with contextlib.suppress(OSError):
             while line.recv(64):
                 yield
-        if not marks.BY_LIMIT:  # once this process has gone, the janitor cannot tell who descends from it
-            marks.kill_marked(mark.__eq__)
+        marks.kill_descendants(*me)
 
-    mark = marks.own()
+    me = marks.own(), os.getpid()
     faulthandler.enable(line.fileno())
     faulthandler.register(DUMP_SIGNAL, line.fileno())
     # Only the helper thread takes the signal: in any other it would cut short a system call of the env's.

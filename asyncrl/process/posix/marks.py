@@ -54,10 +54,23 @@ def kill_marked(wanted: Callable[[int], bool], known: dict[int, int] | None = No
     while (found := marked(wanted, known)) and time.monotonic() < give_up:
         for _, process in found:
             with contextlib.suppress(psutil.Error):
-                # multiprocessing's tracker removes the dead ones' shared memory and then ends by itself.
-                if time.monotonic() > spare_until or "resource_tracker import main" not in " ".join(process.cmdline()):
+                if time.monotonic() > spare_until or not _is_tracker(process):
                     process.kill()
         time.sleep(0.005)
+
+
+def kill_descendants(mark: int, pid: int) -> None:
+    """The last act of the child with this mark and pid. Once it has gone, kinship no longer shows them all."""
+    if not BY_LIMIT and os.getpid() == pid:  # and not a fork of it
+        for _, process in marked(mark.__eq__):
+            with contextlib.suppress(psutil.Error):
+                if not _is_tracker(process):
+                    process.kill()
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    """multiprocessing's tracker removes the dead ones' shared memory and then ends by itself."""
+    return "resource_tracker import main" in " ".join(process.cmdline())
 
 
 def _by_limit(wanted: Callable[[int], bool]) -> dict[int, int]:
