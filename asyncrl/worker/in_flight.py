@@ -62,6 +62,7 @@ class InFlight(Collector):
         self._watch = self._loop.create_task(self._watch_deadlines())
         for lane in self._lanes:
             lane.task = self._loop.create_task(self._keep(lane))
+            lane.task.add_done_callback(self._mind)
 
     def retune(self, rules: EnvRules) -> None:
         self._rules = rules
@@ -198,6 +199,12 @@ class InFlight(Collector):
                 raise
             return False
         return True
+
+    def _mind(self, task: asyncio.Task[None]) -> None:
+        """An error of our own in a lane must not end that env in silence."""
+        if not task.cancelled() and task.exception():
+            self._error = task.exception()
+            self._wake.set()
 
     def _tell(self, **news: Any) -> None:
         self._news = replace(self._news, **news)
