@@ -67,6 +67,7 @@ def test_every_problem_is_listed_with_the_nearest_key():
         ("env: " + "[" * 5000, [], "more than 32 deep"),
         ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), [], "100,000 values"),
         (CLEAN + "#" * 200_000, [], "over 200,000 bytes"),
+        (CLEAN.replace("id: ", "id:\xa0"), [], "no-break space on line 2"),
         (CLEAN + "seed: 2024-13-45", [], "line 6"),
         (CLEAN + "deterministic: !!bool maybe", [], "line 6"),
         ("# " + "é" * 80 + "\n" + CLEAN + "\x07", [], "line 7"),

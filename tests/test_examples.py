@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.harness import ROOT, eventually, fetch, need
 
@@ -41,3 +42,14 @@ def test_the_service_runs_two_at_once_on_its_own_routes(tmp_path):
         finally:
             service.terminate()
     assert all(json.loads((tmp_path / f"runs/{name}/summary.json").read_text())["checkpoint"] for name in "ab")
+
+
+@pytest.mark.parametrize(
+    ("config", "package", "model"),
+    [("ppo-lstm-cartpole", "gymnasium", "lstm"), ("impala-minatar-breakout", "minatar", "CNN over 10x10x4")],
+)
+def test_the_wrapper_and_the_factory_work_in_their_configs(cli, config, package, model):
+    need(package)
+    run = cli.run(ROOT / f"configs/{config}.yaml", "total_steps=1024", "workers.count=1")
+    assert model in run.event("started")["model"]
+    assert run.summary["episodes"] > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
         if (root := yaml.compose(content)) is None:
             return None
         if limited:
-            _measure(root, source)
+            _check(root, source)
         value = yaml.constructor.construct_document(root)
     except RecursionError:
         raise ConfigError(f"{source} is nested more than {MOST_DEPTH} deep.") from None
@@ -65,7 +66,7 @@ def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
     return _located(value, root, Path(source).name) if isinstance(content, bytes) else value
 
 
-def _measure(root: Node, source: str) -> None:
+def _check(root: Node, source: str) -> None:
     """With aliases followed, as a few lines of them can stand for billions of values."""
     pending, values = [(root, 0)], 0
     while pending:
@@ -75,7 +76,13 @@ def _measure(root: Node, source: str) -> None:
                 f"is nested more than {MOST_DEPTH} deep" if depth > MOST_DEPTH else f"has over {MOST_VALUES:,} values"
             )
             raise ConfigError(f"{source} {problem}, counting what aliases stand for (line {node.start_mark.line + 1}).")
-        if not isinstance(node, ScalarNode):
+        if isinstance(node, ScalarNode):
+            if not node.style and re.search("(^|[:-])\xa0|\xa0$", node.value):  # as pasted from a web page
+                line = node.start_mark.line + 1
+                raise ConfigError(
+                    f"{source} has a no-break space on line {line}. Type a plain space, or quote the text."
+                )
+        else:
             pending += [(part, depth + 1) for item in node.value for part in (item if type(item) is tuple else [item])]
 
 
