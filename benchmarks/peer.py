@@ -37,7 +37,8 @@ def main(name: str, vector: str, threads: str, seconds: str, device: str = "cpu"
     workload = WORKLOADS[name]
     torch.set_num_threads(int(threads))
     # No Monitor and no VecNormalize: the peer at its fastest, doing less than asyncrl does.
-    envs = (DummyVecEnv if vector == "dummy" else SubprocVecEnv)([workload.make] * workload.envs)
+    makers = [workload.make] * workload.envs
+    envs = DummyVecEnv(makers) if vector == "dummy" else SubprocVecEnv(makers, start_method="fork")
     kind = getattr(stable_baselines3, workload.peer_class, None) or getattr(sb3_contrib, workload.peer_class)
     stopwatch = Stopwatch(float(seconds))
     kind(env=envs, device=device, seed=1, **{"policy": "MlpPolicy", **workload.peer}).learn(10**10, stopwatch)
