@@ -20,7 +20,7 @@ from benchmarks.live import Live, pss_mb, running
 from benchmarks.workloads import WORKLOADS
 from tests.harness import fetch
 
-WINDOW_S = 4
+WINDOW_S = 3
 PATHS = {
     "ppo, 1 env": "CartPole-v1 env.count=1",
     "ppo, 16 envs": "CartPole-v1",

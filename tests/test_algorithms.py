@@ -93,7 +93,7 @@ def test_each_env_explores_at_its_rung_of_the_ladder():
 
 def test_sac_densities_are_those_of_a_squashed_gaussian():
     model, obs = build({"name": "sac"}, BOX, BOX).model, [torch.randn(50, 2)]
-    actions, log_prob = model(obs)
+    actions, log_prob = model(obs, torch.randn(50, 2))
     mean, log_std = model._gaussian(obs)
     normal = torch.distributions.Normal(mean, log_std.exp())
     squashed = torch.distributions.TransformedDistribution(normal, [torch.distributions.TanhTransform()])

@@ -97,9 +97,9 @@ class LearnerConfig(Section):
     device: str = Field(
         default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
     )
-    compile: bool | Auto = Field(
-        default="auto",
-        description="Compile the gradient step. `auto`: on a CPU, in the background, if the run is long enough.",
+    compile: bool | Literal["background"] = Field(
+        default="background",
+        description="Compile the gradient step. `background`: on a CPU, if the run is long enough. `true`: at once.",
     )
     precision: Literal["float32", "tf32", "bfloat16"] = Field(
         default="float32", description="`tf32` is for CUDA. `bfloat16` applies to the CNN for pictures, and implies it."

@@ -53,10 +53,10 @@ def wants_stepper(config: Config, device: torch.device) -> bool:
         "a machine that has no C++ compiler (g++, or $CXX)": device.type == "cpu" and not has_compiler(),
     }
     obstacle = next((name for name, applies in obstacles.items() if applies), None)
-    if config.learner.compile == "auto":  # when it would take over depends on timing
+    if config.learner.compile == "background":  # when it would take over depends on timing
         return not obstacle and device.type == "cpu" and not config.deterministic
     if config.learner.compile and obstacle:
-        raise ConfigError(f"learner.compile=true does not work with {obstacle}. Leave it at auto.")
+        raise ConfigError(f"learner.compile=true does not work with {obstacle}. Leave it unset.")
     return config.learner.compile
 
 
