@@ -60,6 +60,7 @@ def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, mo
     assert news(tmp_path / "other") == [], "that setting is baked in"
 
 
+@pytest.mark.slow
 def test_a_long_run_goes_on_when_its_compiler_fails(cli, tmp_path):
     need(program="false")
     words = ("CartPole-v1", "algo.minibatch_size=16", "total_steps=1e9")
