@@ -165,7 +165,6 @@ class _Relay(Events):
         for worker, envs in charter.workers.items():
             self._columns[worker], start = range(start, start + len(envs)), start + len(envs)
         self._asked: dict[int, asyncio.Future[Grant]] = {}
-        self._granted: dict[int, Grant] = {}
         self._holding: set[int] = set()
         self.news, self.has_news, self.in_order = Report(), asyncio.Event(), asyncio.Lock()
 
