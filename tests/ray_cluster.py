@@ -27,6 +27,16 @@ node = Node(RayParams(**{}), head=False, shutdown_at_exit=False, spawn_reaper=Fa
 print("Ray runtime started")
 signal.pause()
 """
+_AGREEMENT = """
+import sys, time, ray
+ray.init(sys.argv[1])
+while True:
+    free = ray._private.state.available_resources_per_node()
+    alive = {node["NodeManagerAddress"]: free.get(node["NodeID"], {}) for node in ray.nodes() if node["Alive"]}
+    if alive.keys() == {"127.0.0.1", *sys.argv[2:]} and all(alive[name].get("CPU") == 1 for name in sys.argv[2:]):
+        break
+    time.sleep(0.2)
+"""
 
 
 def namespaces_work():
@@ -67,22 +77,26 @@ class Cluster(contextlib.ExitStack):
             raise
         return self
 
-    def add_node(self, cpus=1):
+    def add_node(self, hidden=None):
+        """With one CPU. `hidden` is a further folder that it sees as empty."""
         self._added += 1
         name = f"127.0.0.{1 + self._added}"
-        hide = f'mount -t tmpfs none {self.private} && "$@"'
+        hide = "".join(f"mount -t tmpfs none {folder} && " for folder in (self.private, hidden) if folder) + '"$@"'
         apart = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", hide, "sh"]
-        options = {"gcs_address": ADDRESS, "node_ip_address": name, "num_cpus": cpus, "object_store_memory": 10**8}
+        options = {"gcs_address": ADDRESS, "node_ip_address": name, "num_cpus": 1, "object_store_memory": 10**8}
         options |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         self.nodes.append(self._start(name, [*apart, sys.executable, "-c", _NODE.format(options)]))
         return self.nodes[-1]
 
     def keep_nodes(self, count):
+        """Returns once Ray lists just these, all idle. It takes seconds to notice a loss, which a run would report."""
         self.nodes = [node for node in self.nodes if node.process.poll() is None]
         while len(self.nodes) > count:
             self.nodes.pop().kill()
         while len(self.nodes) < count:
             self.add_node()
+        command = [*self.prefix, sys.executable, "-c", _AGREEMENT, ADDRESS, *(node.name for node in self.nodes)]
+        subprocess.run(command, check=True, capture_output=True, timeout=120)
         return list(self.nodes)
 
     def cut_off(self, node):

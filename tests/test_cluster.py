@@ -1,16 +1,19 @@
 """Env workers on a real Ray cluster."""
 
+import contextlib
 import json
 import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import asyncrl
 from asyncrl.cluster.mail import Node
 from asyncrl.cluster.spread import cpus_for, spread
 from tests.harness import ROOT, env, eventually, lacking, need
@@ -39,14 +42,20 @@ class Mine(Counting):
 """
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@contextlib.contextmanager
+def started_cluster():
     need("ray")
     if not namespaces_work():
         lacking("network, mount and process namespaces (root, util-linux and iproute2)")
     with Cluster() as started:
         shutil.copy(ROOT / "tests/counting.py", started.private)
         (started.private / "mine.py").write_text(MINE)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with started_cluster() as started:
         yield started
 
 
@@ -142,6 +151,15 @@ def test_a_package_that_a_node_lacks_is_named(cli, cluster, monkeypatch):
     assert "No module named 'only_here'" in run.stderr
 
 
+def test_a_node_without_asyncrl_is_refused(cli, cluster):
+    cluster.keep_nodes(0)
+    node = cluster.add_node(hidden=Path(asyncrl.__file__).parent)
+    run = cli.run("CartPole-v1", *ON_RAY, prefix=cluster.prefix, code=2)
+    assert f"Node {node.name} cannot host workers" in run.stderr
+    assert "No module named 'asyncrl." in run.stderr
+    node.kill()
+
+
 def test_an_address_where_nothing_answers_is_refused(cli, cluster):
     run = cli.run("CartPole-v1", "cluster.address=127.0.0.1:9", prefix=cluster.prefix, code=2)
     assert "No Ray cluster answers at cluster.address=127.0.0.1:9" in run.stderr
@@ -166,6 +184,18 @@ def test_a_program_that_uses_ray_keeps_its_connection_and_its_signals(cluster, t
     (cluster.private / "program.py").write_text(textwrap.dedent(script))
     done = subprocess.run([*cluster.prefix, sys.executable, cluster.private / "program.py"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_without_its_head_a_run_saves_and_fails(cli):
+    with started_cluster() as cluster:
+        [node] = cluster.keep_nodes(1)
+        run = start(cli, cluster, "cluster.node_timeout_s=8")
+        training_on(run, node)
+        cluster.head.kill()
+        summary = run.end(1).summary
+        assert "Ray head" in summary["error"]["advice"]
+        assert summary["checkpoint"]["steps"] == summary["steps"]
+        eventually(lambda: not ours_on(node), timeout_s=15, what="the node to close its envs by itself")
 
 
 @given(st.integers(0, 80), st.lists(st.sampled_from([0, 0.25, 1, 2, 8]), max_size=5), st.sampled_from([1, 3, 32]))

@@ -74,12 +74,13 @@ class Host:
                     {**entry, "who": f"{entry['who']} on {self._charter.node.name}"} for entry in found
                 ]
 
-    async def report(self) -> Report:
-        """Waits a moment for news. With none, it is a heartbeat."""
-        self._letters += 1
+    async def report(self, mail: Mail, weights: dict[int, Any]) -> Report:
+        """`tell`, then wait a moment for news. With none, it is a heartbeat."""
+        await self.tell(mail, weights)
         self._hosting = self._hosting or asyncio.create_task(self._host())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._relay.has_news.wait(), _BEAT_S)
+            async with asyncio.timeout(_BEAT_S):
+                await self._relay.has_news.wait()
         return self._take_report()
 
     async def close(self) -> Report:

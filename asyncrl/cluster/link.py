@@ -36,7 +36,7 @@ _ACTOR_ENVIRONMENT = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "f
 class _Hired:
     charter: Charter
     actor: Any
-    call: Any
+    call: Any = None
     reports: int = 0
     closing: bool = False
     silence: StillTimer = field(default_factory=StillTimer)
@@ -71,9 +71,10 @@ class Link(Service):
             here = NodeAffinitySchedulingStrategy(charter.node.id, soft=False)
             options = {"num_cpus": charter.cpus, "scheduling_strategy": here, "runtime_env": _ACTOR_ENVIRONMENT}
             actor: Any = ray.remote(Host).options(**options).remote(charter)
-            self._hosts[charter.number] = _Hired(charter, actor, actor.report.remote())
-        for number, mail in outgoing.mail.items():
-            self._post(self._hosts[number], mail)
+            self._hosts[charter.number] = _Hired(charter, actor)
+        for number, host in self._hosts.items():
+            if host.call is None or number in outgoing.mail:
+                self._post(host, outgoing.mail.get(number, Mail()))
         incoming = self._listen(wait_s)
         if time.monotonic() - self._looked_at > _LOOK_S:
             incoming.nodes = self._nodes()
@@ -115,7 +116,10 @@ class Link(Service):
         wanted = {grant.version or self._arena.weights.latest for grant in mail.grants.values()}
         weights = dict(self._stored(version) for version in sorted(wanted - host.versions))
         host.versions = {*sorted({*host.versions, *weights})[-2:]} if weights else host.versions
-        host.actor.tell.remote(mail, weights)
+        if host.call is None:  # a call costs Ray about a millisecond of CPU, so the answer rides on the next question
+            host.call = host.actor.report.remote(mail, weights)
+        else:
+            host.actor.tell.remote(mail, weights)
 
     def _stored(self, version: int) -> tuple[int, Any]:
         if version not in self._weights:
@@ -132,8 +136,8 @@ class Link(Service):
         if not calls:
             time.sleep(wait_s)
             return incoming
-        ray.wait(calls, timeout=wait_s)
-        ready = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        if ready := ray.wait(calls, timeout=wait_s)[0]:
+            ready = ray.wait(calls, num_returns=len(calls), timeout=0)[0]
         for number, host in list(self._hosts.items()):
             timeout_s = host.charter.timeout_s
             limit_s = _CLOSE_S if host.closing else timeout_s if host.reports else max(timeout_s, _LEAST_START_S)
@@ -142,7 +146,7 @@ class Link(Service):
                 try:
                     incoming.reports[number] = self._accept(host, ray.get(host.call))
                 except ray.exceptions.RayError as error:
-                    loss = Loss(_reason(error), host.reports > 0)
+                    loss = Loss(_reason(error), host.reports > 0, unusable=getattr(error, "actor_init_failed", False))
             elif host.silence.sample(time.monotonic(), host.reports) >= limit_s:
                 loss = Loss(f"it has not answered for {limit_s:g} s", host.reports > 0, silent=True)
             if loss or (host.closing and host.call in ready):
@@ -156,7 +160,7 @@ class Link(Service):
     def _accept(self, host: _Hired, report: Report) -> Report:
         host.reports += 1
         if not host.closing:
-            host.call = host.actor.report.remote()
+            host.call = None
             if report.rollouts:
                 widths = [(host.slots[worker], len(host.charter.workers[worker])) for worker in report.filled]
                 columns = [first + i for first, width in widths for i in range(width)]

@@ -77,11 +77,12 @@ class Report:
 
 @dataclass(frozen=True)
 class Loss:
-    """A host is gone. `answered` is whether it ever reported, and `silent` that Ray has not noticed yet."""
+    """A host is gone. It was `silent` if Ray has not noticed yet, and its node `unusable` if it could not be built."""
 
     reason: str
     answered: bool
     silent: bool = False
+    unusable: bool = False
 
 
 @dataclass

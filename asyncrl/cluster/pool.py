@@ -286,8 +286,7 @@ class ClusterPool(Pool):
         self._dismiss(host)
 
     def _lose(self, host: _Host, loss: Loss) -> None:
-        node = host.charter.node
-        unusable = not loss.answered and "Error: " in loss.reason
+        node, unusable = host.charter.node, loss.unusable
         if unusable and not self._started.is_set():
             raise ConfigError(f"Node {node.name} cannot host workers: {loss.reason}\nInstall the same packages there.")
         self._forget(host.charter.number)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from asyncrl.cluster.mail import Node, Report
-from asyncrl.errors import ConfigError, Phase
+from asyncrl.errors import ConfigError, Fault, Phase
 from asyncrl.process.child import Child, ChildFault
 from asyncrl.process.timing import Deadline
 from asyncrl.run.context import Context
@@ -38,6 +39,10 @@ class LinkSeat(Seat):
             ) from None
         self.state, self._connected = "serving", True
         await self._serve(child, nodes)
+
+    def explain(self, fault: Fault) -> Fault:
+        address = self.context.config.cluster.address
+        return replace(fault, advice=f"See whether the Ray head is up: ray status --address={address}")
 
     async def retire(self) -> None:
         if self._connected and self.child is not None and not self.child.lost.done():
