@@ -85,9 +85,10 @@ def test_each_env_explores_at_its_rung_of_the_ladder():
     for envs, expected in ((3, [0.4, 0.4**4.5, 0.4**8]), (1, [0.4**2.4])):
         model, rows = build({"name": "dqn"}, BOX, spaces.Discrete(1000), envs).model, 4000
         obs, state = [torch.zeros(rows, 2)], torch.zeros(rows, 0)
-        greedy = model.act(obs, state, None, [0] * rows)[0]
+        greedy = model.act(obs, state, None, torch.zeros(rows).long())[0]
         noise = model.noise(rows, torch.Generator().manual_seed(0))
-        explored = [(model.act(obs, state, noise, [i] * rows)[0] != greedy).float().mean().item() for i in range(envs)]
+        each_env = torch.arange(envs)[:, None].expand(-1, rows)
+        explored = [(model.act(obs, state, noise, as_env)[0] != greedy).float().mean().item() for as_env in each_env]
         assert explored == pytest.approx(expected, rel=0.15, abs=0.002)
 
 

@@ -96,7 +96,7 @@ def test_any_spaces_are_stored_whole_acted_in_and_learned_from(observation_space
         if t < 3:
             with torch.no_grad():
                 noise = model.head.noise(2, torch.default_generator) * 10.0**t
-                raw, behaviour, state = model.act([to_tensor(row) for row in rows], state, noise, [0, 1])
+                raw, behaviour, state = model.act([to_tensor(row) for row in rows], state, noise, torch.arange(2))
             slot.actions[t], slot.behaviour[t] = raw, behaviour
             assert all(map(action_space.contains, ActionDecoder(described)(raw.numpy())))
     metrics = PPO(config, described, model, lambda: None).update(gather(slot, [0, 1]).map(to_tensor), 0)

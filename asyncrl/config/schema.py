@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from asyncrl.config.algorithms import AlgoConfig, PPOConfig, settings_for
+from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, PPOConfig, settings_for
 from asyncrl.config.fields import Auto, Code, Count, Number, Positive, Section, Weight, Whole
 
 MOST_ENVS = 65_536
@@ -193,6 +193,11 @@ class Config(Section):
         if problems:
             raise ValueError("\n  ".join(problems))
         return self
+
+    @property
+    def built_in(self) -> bool:
+        """Whether the algorithm and the model are asyncrl's own, and so known to be pure functions of tensors."""
+        return self.algo.name in BUILT_IN and self.model.encoder is None
 
     def get(self, key: str) -> Any:
         value: Any = self

@@ -25,6 +25,7 @@ OLD_API = (
     "info; step returns observation, reward, terminated, truncated and info), or wrap it in shimmy's "
     "GymV21CompatibilityV0."
 )
+_BOOKKEEPING = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing)
 _ENVS_EXTRA = "Box2D, MuJoCo and Atari come with asyncrl's `envs` extra: pip install '.[envs]' in its checkout."
 _NAMING = "An env from another package is named module:EnvId, and your own path/to/file.py:ClassName."
 
@@ -89,6 +90,9 @@ class EnvMaker:
         own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         if isinstance(self._source, EnvSpec) and _is_coroutine(env):  # Gymnasium's own wrappers cannot await
             env, limit = env.unwrapped, limit or own_limit
+        while not self._wrappers and type(env) in _BOOKKEEPING:  # a worker does their work anyway
+            limit = min(filter(None, (limit, vars(env).get("_max_episode_steps"))), default=None)
+            env = env.env
         _check_interface(env := self._wrapped(env))
         timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
         emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames

@@ -87,7 +87,7 @@ class InferenceServer(Service):
         desk = self._desk
         rows = np.array([row for _, wanted in requests for row in wanted])
         obs = [leaf[rows] for leaf in desk.obs]
-        actions, behaviour, state, version = actor.act(obs, desk.state[rows], desk.envs[rows].tolist())
+        actions, behaviour, state, version = actor.act(obs, desk.state[rows], desk.envs[rows])
         desk.actions[rows], desk.behaviour[rows], desk.next_state[rows] = actions, behaviour, state
         reply = REPLY.pack(version)
         for connection, _ in requests:

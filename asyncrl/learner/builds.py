@@ -20,6 +20,7 @@ from asyncrl.algorithms import Algorithm
 from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, Signature, copied
 from asyncrl.learner.compiler import FACTS, LIBRARY, Job
+from asyncrl.process.interpreter import Interpreter
 
 _COMPILER = os.environ.get("CXX", "g++")
 _LONGEST_S = 600
@@ -68,12 +69,10 @@ class Build:
         state, threads = algorithm.state_dict(), torch.get_num_threads()
         job = Job(algorithm.config, algorithm.spaces.description, state, copied(arguments), threads, own_digest())
         (self._scratch / "job").write_bytes(pickle.dumps(job))
-        code = f"import sys; sys.path[:] = {sys.path!a}; from asyncrl.learner.compiler import *; main(Path.cwd())"
+        command = [sys.executable, "-W", "ignore", *Interpreter().calling("asyncrl.learner.compiler")]
         scratch = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR"), str(self._scratch))
         with (self._scratch / "job").open("rb") as file:
-            self._process = subprocess.Popen(
-                [sys.executable, "-W", "ignore", "-c", code], stdin=file, cwd=self._scratch, env=os.environ | scratch
-            )
+            self._process = subprocess.Popen(command, stdin=file, cwd=self._scratch, env=os.environ | scratch)
 
     def ended(self, wait_s: float = 0.0) -> bool:
         if time.monotonic() > self._deadline:

@@ -20,6 +20,7 @@ from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, tensors_in
+from asyncrl.learner.recorded import RecordedStep
 from asyncrl.models.encoders import set_precision
 from asyncrl.rollout.messages import Description
 
@@ -59,8 +60,9 @@ class CompiledStep:
         return dict(zip(self._names, self._runner.run([offered[i].contiguous() for i in self._used]), strict=True))
 
 
-def main(folder: Path) -> None:
+def main() -> None:
     job: Job = pickle.load(sys.stdin.buffer)
+    folder = Path.cwd()
     if job.digest != own_digest():
         sys.exit("asyncrl's source has changed since the run started.")
     job.arguments[0].fill_(1e-3)  # the learning rate, which must be large enough to show in the comparison
@@ -83,7 +85,9 @@ def main(folder: Path) -> None:
             step()
         return outcome, time.process_time() - start
 
-    (plain, plain_s), (fast, fast_s) = trial(lambda: algorithm.step(*job.arguments)), trial(lambda: compiled(tensors))
+    recorded = RecordedStep(algorithm, job.arguments)
+    plain, plain_s = trial(lambda: recorded(tensors) if recorded.repeatable else algorithm.step(*job.arguments))
+    fast, fast_s = trial(lambda: compiled(tensors))
     for name, expected in plain.items():  # the terms, and how far each tensor moved
         slack = _TOLERANCE * expected.double().norm() + (
             1e-6 * job.state[name].double().norm() + 1e-8 if name in job.state else 1e-5

@@ -54,21 +54,20 @@ class ActorCritic(Model):
         self.critic = MLP([features, *config.hidden, 1], config.activation, 1.0)
         recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
         self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
-        self._acting = (encoder, self.memory, self.actor, head)  # spares four module look-ups a step
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return self.head.noise(rows, generator)
 
     def act(
-        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        encoder, memory, actor, head = self._acting
+        encoder, memory, head = self.encoder, self.memory, self.head
         features = encoder.forward(encoder.prepare(obs))
         if memory is not None:
             core, previous = state[:, : memory.state_size], state[:, memory.state_size :]
             output, core = memory.forward(self._with_previous(features, previous)[None], core)
             features = torch.cat([output[0], features], 1)
-        distribution = head.forward(actor.forward(features), obs[-1] if self.masked else None)
+        distribution = head.forward(self.actor.forward(features), obs[-1] if self.masked else None)
         actions = distribution.sample(noise)
         if memory is not None:
             last_action = [head.encode(actions)] if self._previous_size else []
@@ -110,7 +109,7 @@ class ActorCritic(Model):
         values = self.critic.forward(features).view(steps + 1, columns)
         next_values = values[1:].detach()
         if final is not None:
-            final_values = self.critic.forward(final)[:, 0].detach()[final_rows(rollout.truncated).clamp(min=0)]
+            final_values = self.critic.forward(final).detach().take(final_rows(rollout.truncated).clamp(min=0))
             next_values = torch.where(rollout.truncated, final_values, next_values)
         return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
 

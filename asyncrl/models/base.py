@@ -33,7 +33,7 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def act(
-        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the N `envs`: raw actions, their packed distribution and the next state. No noise is greedy."""
 

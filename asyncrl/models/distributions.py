@@ -94,7 +94,7 @@ class ActionHead(nn.Module):
 
     def forward(self, output: Tensor, mask: Tensor | None) -> Distribution:
         if not self._logits:
-            return Distribution([], output, self._parameters["log_std"])
+            return Distribution([], output, self.log_std)
         logits, mean = output.split([self._logits, self._continuous], 1) if self._continuous else (output, None)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)

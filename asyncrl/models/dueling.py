@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,18 +20,18 @@ class DuelingQ(Model):
     An action made of several choices has an advantage for each, and they add up, so the best is still an argmax.
     """
 
+    epsilons: Tensor
+
     def __init__(self, spaces: Spaces, config: ModelConfig, epsilons: Sequence[float]) -> None:
         super().__init__(spaces, config)
         self.head = ActionHead(spaces, 0.0)
         self.network = MLP([self.encoder.size, *config.hidden, 1 + self.head.input_size], config.activation, 0.1)
-        self._epsilons = np.array(epsilons, np.float32)[:, None]
-        self._parts = (self.encoder, self.network, self.head)  # spares three module look-ups a step
+        self.register_buffer("epsilons", torch.tensor(epsilons)[:, None], persistent=False)
         self.summary = f"{self.encoder.summary}; dueling Q network {config.hidden}"
 
     def forward(self, prepared: Sequence[Tensor]) -> Tensor:
         """[N, 1 + choices]: V, then the advantages."""
-        encoder, network, _ = self._parts
-        return network.forward(encoder.forward(prepared))
+        return self.network.forward(self.encoder.forward(prepared))
 
     def value_of(self, output: Tensor, actions: Tensor) -> Tensor:
         """Q [N] of raw actions [N, A]."""
@@ -44,16 +43,15 @@ class DuelingQ(Model):
         return q
 
     def best(self, output: Tensor, obs: Sequence[Tensor]) -> Tensor:
-        return self._parts[2].forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
+        return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return torch.rand(rows, 1 + self.head.input_size, generator=generator)
 
     def act(
-        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        output = self.forward(self._parts[0].prepare(obs))
+        output = self.forward(self.encoder.prepare(obs))
         if noise is not None:  # the best of random scores is a uniform choice among the allowed actions
-            explores = noise[:, :1] < torch.from_numpy(self._epsilons.take(envs, 0)).to(noise.device)
-            output = torch.where(explores, noise, output)
+            output = torch.where(noise[:, :1] < self.epsilons.index_select(0, envs), noise, output)
         return self.best(output, obs), output[:, :0], state

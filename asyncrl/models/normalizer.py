@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -34,6 +32,4 @@ class RunningMoments(nn.Module):
         self.scale.copy_((self.variance + 1e-8).rsqrt())
 
     def standardize(self, rows: Tensor) -> Tensor:
-        buffers: Any = self._buffers  # on the path of every env step, where a module's attribute look-up shows
-        scaled: Tensor = rows.sub(buffers["mean"]).mul_(buffers["scale"])
-        return scaled.clamp_(-10.0, 10.0)
+        return rows.sub(self.mean).mul_(self.scale).clamp_(-10.0, 10.0)

@@ -38,7 +38,7 @@ class SquashedGaussian(Model):
         return torch.randn(rows, self.action_size, generator=generator)
 
     def act(
-        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Sequence[int]
+        self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_std = self._gaussian(self.encoder.prepare(obs))
         return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh(), mean[:, :0], state

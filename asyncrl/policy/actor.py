@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
 from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
-from asyncrl.models.tensors import CPU, to_tensor
+from asyncrl.models.tensors import CPU
+from asyncrl.policy.decider import Decider
 from asyncrl.rollout.data import Array
 from asyncrl.rollout.weights import WeightBoard
 
 _NOISE_ROWS = 4096
-_NO_STATE = torch.empty(0)
 
 
 class Actor:
@@ -24,11 +24,10 @@ class Actor:
         kind, config = load_algorithm(config)
         self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
         self._tensors = self._model.state_dict()
-        self._board, self._device = board, device
+        self._board, self._decide = board, Decider(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)
         self._noise, self._used = torch.empty(0).numpy(), 0
         self._version, self._pinned = 0, False
-        self._no_autograd = torch.inference_mode()
 
     def pin(self, version: int | None) -> None:
         """Act with exactly this version from now on, or with None follow the latest."""
@@ -36,26 +35,18 @@ class Actor:
         if self._pinned and version != self._version:
             self._version = self._board.read(self._load, version)
 
-    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]:
+    def act(self, obs: list[Array], state: Array, envs: Array) -> tuple[Array, Array, Array, int]:
         """Sample for N envs. Returns raw actions, their distribution, the next state and the policy version."""
         if not self._pinned and self._version != self._board.latest:
             self._version = self._board.read(self._load)
-        device, start, end = self._device, self._used, self._used + len(state)
+        start, end = self._used, self._used + len(state)
         if end > len(self._noise):
             # Drawn in bulk: a call to the generator costs more than a small network's whole forward pass.
             self._noise = self._model.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
             start, end = 0, len(state)
         self._used = end
-        with self._no_autograd:
-            actions, behaviour, memory = self._model.act(
-                [to_tensor(rows, device) for rows in obs],
-                to_tensor(state, device) if state.size else _NO_STATE,
-                to_tensor(self._noise[start:end], device),
-                envs,
-            )
-        if device is not CPU:
-            actions, behaviour, memory = actions.cpu(), behaviour.cpu(), memory.cpu()
-        return actions.numpy(), behaviour.numpy(), memory.numpy() if state.size else state, self._version
+        actions, behaviour, memory = self._decide(obs, state, envs, self._noise[start:end])
+        return actions, behaviour, memory, self._version
 
     def _load(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self._tensors.items():

@@ -27,7 +27,7 @@ class _Whole(nn.Module):
         count = len(self._spaces.obs_specs)
         obs, memory = [x.float() if x.dtype == torch.float64 else x for x in inputs[:count]], inputs[count:]
         state = torch.cat([memory[0][:, :-1], memory[1][:, None]], 1) if memory else torch.zeros(0)
-        raw, _, state = self.model.act(obs, state, None, [])
+        raw, _, state = self.model.act(obs, state, None, torch.zeros(0))
         actions = [_decode(raw[:, columns], leaf) for leaf, columns in raw_columns(self._spaces)]
         return [*actions, state] if memory else actions
 

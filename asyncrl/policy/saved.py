@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from asyncrl.algorithms import load_algorithm
@@ -18,7 +19,8 @@ from asyncrl.envs.actions import ActionDecoder
 from asyncrl.envs.observations import Observations
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, CheckpointError
-from asyncrl.models.tensors import to_tensor
+from asyncrl.models.tensors import CPU
+from asyncrl.policy.decider import Decider
 from asyncrl.rollout.data import Array
 
 
@@ -52,21 +54,22 @@ class Policy:
             )
         env = {"id": "unused", "count": saved["env"]["count"]}
         kind, config = load_algorithm(validate({"env": env, "algo": algo, "model": model}))
-        self._as_env = [int(config.env.count) // 2]  # where envs explore differently, sample as the middle one does
+        # Where envs explore differently, it samples as the middle one does.
+        self._as_env = np.array([int(config.env.count) // 2])
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
             self.model = kind.build_model(config, self.spaces).eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
         self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
-        self._rows = self.spaces.new_rows(1)
+        self._rows, self._decide = self.spaces.new_rows(1), Decider(self.model, CPU, taped=config.built_in)
         self._generator = torch.Generator()
         self._generator.seed()
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it clears the memory. A seed makes sampled actions repeat."""
-        self._state = torch.zeros(1, self.model.state_size)
+        self._state = np.zeros((1, self.model.state_size), np.float32)
         if seed is not None:
             self._generator.manual_seed(seed)
 
@@ -95,6 +98,6 @@ class Policy:
         """`act`, for an observation that has been checked and laid out as rollouts store it."""
         if self.model.state_size:
             self._state[0, -1] = float(reward)
-        noise = self.model.noise(1, self._generator) if sample else None
-        actions, _, self._state = self.model.act([to_tensor(leaf) for leaf in rows], self._state, noise, self._as_env)
-        return self._decode(actions.numpy())[0]
+        noise = self.model.noise(1, self._generator).numpy() if sample else None
+        actions, _, self._state = self._decide(rows, self._state, self._as_env, noise)
+        return self._decode(actions)[0]

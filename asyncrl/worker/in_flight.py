@@ -237,7 +237,7 @@ class InFlight(Collector):
             return
         stage, at = self._stage, (np.array([lane.t for lane, _ in asking]), columns)
         self._pulse.enter(Phase.POLICY)
-        state, indices = self._state[columns], [lane.index for lane, _ in asking]
+        state, indices = self._state[columns], columns + self._lanes[0].index
         raw, stage.behaviour[at], self._state[columns], stage.versions[at] = self._actor.act(obs, state, indices)
         self._pulse.enter(Phase.LOOP)
         stage.actions[at] = raw

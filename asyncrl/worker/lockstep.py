@@ -23,7 +23,7 @@ class Lockstep(Collector):
 
     def fill(self, slot: Rollout[Array]) -> Collected:
         pulse, cells, envs, state = self._pulse, self._pulse.cells, self._envs, self._state
-        indices = [env.index for env in envs]
+        indices = np.array([env.index for env in envs])
         begin(slot, slice(None), state, indices, [env.incarnation for env in envs])
         rows = [leaf[0] for leaf in slot.obs]
         for row, carried in zip(rows, self._obs, strict=True):
@@ -59,7 +59,7 @@ class Lockstep(Collector):
 
 
 def begin(
-    slot: Rollout[Array], columns: slice | int, state: Array, envs: list[int] | int, incarnations: list[int] | int
+    slot: Rollout[Array], columns: slice | int, state: Array, envs: Array | int, incarnations: list[int] | int
 ) -> None:
     slot.state[columns], slot.envs[columns], slot.incarnations[columns] = state, envs, incarnations
     slot.terminated[:, columns] = slot.truncated[:, columns] = False

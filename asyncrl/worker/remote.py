@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Sequence
 from typing import Protocol
 
 from asyncrl.errors import Phase
@@ -18,7 +17,7 @@ _BEAT_S = 0.1
 class Acting(Protocol):
     def pin(self, version: int | None) -> None: ...
 
-    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]: ...
+    def act(self, obs: list[Array], state: Array, envs: Array) -> tuple[Array, Array, Array, int]: ...
 
 
 class RemoteActor:
@@ -31,7 +30,7 @@ class RemoteActor:
     def pin(self, version: int | None) -> None:
         """The server always uses the latest weights."""
 
-    def act(self, obs: list[Array], state: Array, envs: Sequence[int]) -> tuple[Array, Array, Array, int]:
+    def act(self, obs: list[Array], state: Array, envs: Array) -> tuple[Array, Array, Array, int]:
         desk, rows = self._desk, slice(self._first, self._first + len(state))
         for leaf, values in zip(desk.obs, obs, strict=True):
             leaf[rows] = values

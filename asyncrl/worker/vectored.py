@@ -58,7 +58,7 @@ class Vectored(Collector):
     def _step(self) -> None:
         stage, vector, live = self._stage, self._vector, np.flatnonzero(~self._resetting)
         self._pulse.proceed(Phase.POLICY)
-        raw, behaviour, state, version = self._actor.act(self._obs, self._state, self._envs)
+        raw, behaviour, state, version = self._actor.act(self._obs, self._state, stage.envs)
         at = self._t[live], live
         stage.actions[at], stage.behaviour[at], stage.versions[at] = raw[live], behaviour[live], version
         for leaf, rows in zip(stage.obs, self._obs, strict=True):

@@ -1,0 +1,88 @@
+"""A replayed call gives what the plain one would, whatever has changed in between."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asyncrl.learner.arguments import copied, tensors_in
+from asyncrl.learner.recorded import RecordedStep
+from asyncrl.models.tape import Tape
+from asyncrl.models.tensors import CPU
+from asyncrl.policy.decider import Decider
+from tests.test_algorithms import build
+from tests.test_compile import ALGORITHMS, MIXED, first_step
+from tests.test_spaces import checked, trees
+
+
+def assert_acts_alike(algorithm, observation_space, action_space):
+    """With new observations, envs, weights and statistics at each call, and three kinds of call in turn."""
+    model = algorithm.model.eval().requires_grad_(False)
+    env, _ = checked(observation_space, action_space)
+    plain, taped = (Decider(model, CPU, taped=taped) for taped in (False, True))
+    random = np.random.default_rng(0)
+    observation_space.seed(0)
+    for rows, greedy in [(1, False), (3, False), (3, True)] * 3:
+        obs, state = env.spaces.new_rows(rows), random.normal(size=(rows, model.state_size)).astype("float32")
+        for i in range(rows):
+            env.accept_reset((observation_space.sample(), {}), obs, i)
+        noise = None if greedy else model.noise(rows, torch.default_generator).numpy()
+        for tensor in model.state_dict().values():
+            tensor += 0.05 * torch.rand(tensor.shape) if tensor.is_floating_point() else 0
+        arguments = obs, state, random.integers(4, size=rows), noise
+        for found, expected in zip(taped(*arguments), plain(*arguments), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+    assert all(taped._tapes.values())
+    return taped, arguments
+
+
+@given(trees, trees, st.sampled_from(["none", "lstm", "gru"]))
+@settings(max_examples=30)
+@pytest.mark.filterwarnings("ignore:.*precision lowered", "ignore:.*multi-dimensional")
+def test_taped_acting_on_any_spaces(observation_space, action_space, memory):
+    torch.manual_seed(0)
+    model = {"memory": memory, "feed_previous": memory == "gru"}
+    assert_acts_alike(build({}, observation_space, action_space, model=model), observation_space, action_space)
+
+
+@pytest.mark.parametrize(("algo", "action_space"), ALGORITHMS)
+def test_taped_acting_of_each_model_and_of_a_copy(algo, action_space):
+    torch.manual_seed(0)
+    taped, (obs, *rest) = assert_acts_alike(build(algo, MIXED, action_space), MIXED, action_space)
+    twin, obs = copy.deepcopy(taped), [np.flip(leaf, 0).copy() for leaf in obs]
+    np.testing.assert_allclose(np.hstack(twin(obs, *rest)), np.hstack(taped(obs, *rest)), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("algo", "action_space"), ALGORITHMS)
+def test_a_recorded_step_moves_the_weights_as_plain_ones_do(algo, action_space):
+    (plain, arguments), (taped, _) = (first_step(algo, MIXED, action_space) for _ in range(2))
+    taped.load_state_dict(plain.state_dict())
+    recorded = RecordedStep(taped, arguments)
+    assert recorded.repeatable
+    found, expected = [recorded.last_terms()], [plain.gradient_step(*copied(arguments))]
+    for lr in (1e-3, 3e-4, 2e-3):
+        for tensor in tensors_in(arguments):
+            tensor.copy_(tensor.roll(1, 0) if tensor.ndim else torch.tensor(lr))
+        found.append(recorded(tensors_in(arguments)))
+        expected.append(plain.gradient_step(*copied(arguments)))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(taped.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * float(x.sum()),
+        lambda x: x[x > 0],
+        lambda x: x.t_(),
+        lambda x: x.repeat(99, 1) + 1,
+    ],
+)
+def test_what_cannot_be_replayed_spoils_the_tape(function):
+    x = torch.ones(2, 2)
+    with Tape(1000) as tape:
+        function(x)
+    assert tape.spoiled
