@@ -1,10 +1,19 @@
 """The `auto` choices."""
 
+import os
+import subprocess
+import sys
+import time
+
+import gymnasium
 import pytest
 
 from asyncrl import Config
+from asyncrl.process.pulse import Pulse
 from asyncrl.rollout.messages import StepTiming
+from asyncrl.run.context import Context
 from asyncrl.run.placement import place
+from asyncrl.worker.service import Worker
 
 
 @pytest.mark.parametrize(
@@ -28,3 +37,30 @@ def test_workers_and_inference_follow_the_env_and_the_machine(envs, timing, core
 def test_a_deterministic_run_is_placed_alike_on_every_machine():
     config = Config(env={"id": "x", "count": 16}, deterministic=True)
     assert place(config, None, 1, coroutine=False) == place(config, None, 64, coroutine=False, gpu=True)
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+@pytest.mark.parametrize(("spend", "waits"), [(compute, False), (time.sleep, True)])
+def test_on_a_crowded_core_computing_is_not_taken_for_waiting(spend, waits):
+    def make():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: spend(0.01) or reward)
+
+    context, worker = Context.create(Config(env={"id": make, "count": 16}), 0), Worker(Pulse())
+    worker.build(context.recipe, 0, context.seeds, 0)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    crowd = [subprocess.Popen([sys.executable, "-Sc", "while True: pass"]) for _ in range(3)]
+    try:
+        timing = worker.probe()
+    finally:
+        os.sched_setaffinity(0, cores)
+        for process in crowd:
+            process.kill()
+            process.wait()
+    assert place(context.config, timing, 2, coroutine=False).workers == (16 if waits else 2)

@@ -83,11 +83,15 @@ def test_samples_are_true_n_step_transitions(seed, steps, n, axis, capacity):
             assert drawn.next_obs[0][i] == last and (drawn.next_obs[1][i] == streams.leaves(last)[1]).all()
 
 
+def observation_bytes(replay):
+    return sum(getattr(part, "nbytes", 0) for store in replay._stores for part in vars(store).values())
+
+
 def test_a_million_atari_steps_fit_in_8_gb_and_each_frame_is_kept_once():
     streams, replay = Streams(0, 50, frame=(84, 84), chance=0.002), Replay(1_000_000, 0.99, 3, 8e9)
     for _ in range(10):
         replay.add(streams.batch())
-    assert replay.capacity == 1_000_000 and replay.nbytes < 8e9
+    assert replay.capacity == 1_000_000 and observation_bytes(replay) < 8e9
     assert replay.steps <= replay._stores[1]._count <= len(streams.stacks)
 
 
@@ -95,7 +99,7 @@ def test_pictures_that_are_no_stack_get_as_many_entries_as_fit():
     batch, replay = Streams(0, 5).batch(), Replay(1_000_000, 0.99, 3, 1e6)
     batch.obs[1][:] = np.random.default_rng(0).integers(256, size=batch.obs[1].shape)
     replay.add(batch)
-    assert replay.capacity == 10**6 // (8 + 4 * 16 * 16) and replay.nbytes <= 1e6
+    assert replay.capacity == 10**6 // (8 + 4 * 16 * 16) and observation_bytes(replay) <= 1e6
 
 
 @given(seeds, st.integers(1, 700))

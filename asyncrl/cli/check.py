@@ -16,6 +16,7 @@ from asyncrl.errors import ConfigError, RunFailed
 from asyncrl.rollout.messages import Findings
 from asyncrl.run import checking
 from asyncrl.run.context import Context
+from asyncrl.units import duration, number, plural
 
 _SEEDING = {
     "repeats": "the same seed repeats an episode",
@@ -36,16 +37,14 @@ def examine(settings: Settings, steps: int, *, in_process: bool) -> dict[str, An
 
 def report(found: dict[str, Any]) -> str:
     wall_s, cpu_s = found["timing"]["wall_s"], found["timing"]["cpu_s"]
-    step = (
-        f"{text.duration(wall_s)} ({min(cpu_s / wall_s, 1):.0%} CPU), slowest {text.duration(found['slowest_step_s'])}"
-    )
+    step = f"{duration(wall_s)} ({min(cpu_s / wall_s, 1):.0%} CPU), slowest {duration(found['slowest_step_s'])}"
     rows = [
         *found["spaces"].items(),
-        ("contract", f"no fault in {found['steps']:,} random steps and {text.plural(found['episodes'], 'episode')}"),
-        ("random play", f"return {text.number(found['return_mean'])}, length {text.number(found['length_mean'])}"),
+        ("contract", f"no fault in {found['steps']:,} random steps and {plural(found['episodes'], 'episode')}"),
+        ("random play", f"return {number(found['return_mean'])}, length {number(found['length_mean'])}"),
         ("seeding", _SEEDING[found["seeding"]]),
-        ("start", text.duration(found["start_s"])),
-        ("reset", f"{text.duration(found['reset_s'])}, slowest {text.duration(found['slowest_reset_s'])}"),
+        ("start", duration(found["start_s"])),
+        ("reset", f"{duration(found['reset_s'])}, slowest {duration(found['slowest_reset_s'])}"),
         ("step", step + ", a coroutine" * found["coroutine"]),
         ("memory", f"{found['memory_mb']:.0f} MB, {found['memory_growth_mb']:+.1f} MB while stepping"),
         *(("note", note) for note in found["notes"]),

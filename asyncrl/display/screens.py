@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any, TextIO
 
-from asyncrl.display.text import duration, limit, number, printable, worker_states
+from asyncrl.display.text import limit, printable, worker_states
+from asyncrl.units import duration, number
 
 
 class Lines:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.process.system import quote
+from asyncrl.units import duration, number, plural
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _REASONS = {
@@ -22,25 +23,6 @@ _REASONS = {
 def printable(text: str) -> str:
     """An env's text stays text: it cannot move the cursor or retitle the window."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if 0 < seconds < 1:
-        return f"{seconds * 1e6:.0f} µs" if seconds < 0.001 else f"{seconds * 1e3:.3g} ms"
-    if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes, hours = int(seconds // 60) % 60, int(seconds // 3600)
-    return f"{hours} h {minutes:02d} min" if hours else f"{minutes} min {int(seconds) % 60:02d} s"
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def typed_path(path: str) -> str:

@@ -77,10 +77,13 @@ def _answer(service: Service, request: bytes) -> bytes:
         return pickle.dumps((None, fault_from(error, phase, env)))
 
 
-def first_fault(error: BaseException) -> Fault:
+def first_error(error: BaseException) -> BaseException:
     """What ended a group of a supervisor's tasks."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def first_fault(error: BaseException) -> Fault:
+    error = first_error(error)
     return error.fault if isinstance(error, RunFailed) else fault_from(error, None, None)
 
 

@@ -51,10 +51,6 @@ class Replay:
         self._newest: dict[int, tuple[int, int]] = {}
         self.steps = 0
 
-    @property
-    def nbytes(self) -> int:
-        return sum(store.nbytes for store in self._stores)
-
     def add(self, rollout: Rollout[Array]) -> Array:
         """Store a batch and return the places of its steps. They are not sampled until they have a priority."""
         if not self._stores:

@@ -17,7 +17,6 @@ _SPARE_FRAMES = 1.02
 class Plain:
     def __init__(self, spec: ArraySpec, capacity: int) -> None:
         self._rows = np.zeros((capacity, *spec[0]), spec[1])
-        self.nbytes = self._rows.nbytes
 
     def write(self, places: Array, values: Array, previous: Array) -> None:
         self._rows[places] = values
@@ -41,7 +40,6 @@ class Stacked:
         self._frames = np.zeros((int(capacity * frames) + depth, *shape), spec[1])
         self._ids = np.zeros((capacity, depth), np.int64)
         self._count = 0
-        self.nbytes = self._frames.nbytes + self._ids.nbytes
 
     def write(self, places: Array, values: Array, previous: Array) -> None:
         """`previous` is the place of the entry that each follows, or -1."""

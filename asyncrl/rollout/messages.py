@@ -49,7 +49,7 @@ class EnvReport:
 
 @dataclass(frozen=True)
 class StepTiming:
-    """The median wall and CPU time of one step."""
+    """The median time of one step, and how much of it is computing."""
 
     wall_s: float
     cpu_s: float

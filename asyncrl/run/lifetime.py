@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncrl import checkpoints
 from asyncrl.errors import Fault, RunFailed
-from asyncrl.process.serve import first_fault
+from asyncrl.process.serve import first_error, first_fault
 from asyncrl.process.system import quote
 from asyncrl.run import stored
 from asyncrl.run.best import CANDIDATE
@@ -77,12 +77,9 @@ class Lifetime:
         main.cancel()
         stop.cancel()
         await asyncio.wait([main, stop])
-        if main.cancelled():
+        if main.cancelled() or (group := main.exception()) is None:
             return self.request_stop("cancelled")
-        error = main.exception()
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        assert error is not None
+        error = first_error(group)
         return self._end("finished", str(error)) if isinstance(error, Finished) else self._fail(error)
 
     async def _wind_down(self) -> None:

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from asyncrl.config import Config
 from asyncrl.config.schema import MOST_WORKERS
 from asyncrl.rollout.messages import StepTiming
+from asyncrl.units import duration
 
 DEFAULT_ENVS = 16
 _REPEATABLE_WORKERS = 2
@@ -50,10 +51,10 @@ def place(
         reason = "deterministic runs do not follow the machine" if config.deterministic else "as configured"
     elif timing.wall_s >= _WAITING_STEP_S and timing.cpu_s < timing.wall_s / 2 and not config.env.vector:
         workers, waits = cores * _MOST_WAITERS_PER_CORE, True
-        reason = f"a step takes {_duration(timing.wall_s)}, mostly waiting, so envs advance independently"
+        reason = f"a step takes {duration(timing.wall_s)}, mostly waiting, so envs advance independently"
     else:
         workers = max(1, min(cores, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
-        reason = f"a step takes {_duration(timing.wall_s)} of CPU, on {cores} cores"
+        reason = f"a step takes {duration(timing.wall_s)} of CPU, on {cores} cores"
     workers, per_core = workers if config.deterministic else max(workers, nodes), _MOST_WAITERS_PER_CORE if waits else 1
     workers = min(workers, envs, MOST_WORKERS) if config.workers.count == "auto" else config.workers.count
     if config.workers.inference != "auto":
@@ -67,7 +68,3 @@ def share_envs(envs: int, workers: int) -> list[range]:
     """Adjacent runs of env indices, as even as they can be."""
     widths = (envs // workers + (worker < envs % workers) for worker in range(workers))
     return [range(*ends) for ends in pairwise(accumulate(widths, initial=0))]
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} µs" if seconds < 0.001 else f"{seconds * 1e3:.1f} ms"

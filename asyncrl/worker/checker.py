@@ -11,18 +11,15 @@ from typing import Any
 import psutil
 
 from asyncrl.envs.build import seed_globals
-from asyncrl.process.serve import Service
 from asyncrl.rollout.messages import EnvRecipe, Findings, Seeds
-from asyncrl.worker.host import EnvHost
+from asyncrl.worker.host import EnvHost, EnvService
 from asyncrl.worker.probe import RandomPlay
 
 _REPEAT_STEPS = 50
 _SEED = 1
 
 
-class Checker(Service):
-    _host: EnvHost | None = None
-
+class Checker(EnvService):
     def examine(self, recipe: EnvRecipe, steps: int, seconds: float) -> Findings:
         """Raises the env's first fault. It stops after `steps`, or after about `seconds` if the env is slow."""
         started = time.perf_counter()
@@ -67,19 +64,13 @@ class Checker(Service):
             memory_growth_mb=_memory_mb() - memory_before,
         )
 
-    def close(self) -> None:
-        if self._host is not None:
-            self._host.close()
-
     def _reset(self, seed: int | None) -> None:
-        assert self._host is not None
         started = time.perf_counter()
         self._host.reset(self._env, self._rows, seed)
         self._reset_s.append(time.perf_counter() - started)
 
     def _fingerprint(self, steps: int, seconds: float | None, global_seed: int) -> list[Any]:
         """What the env returns from one seed and one sequence of actions."""
-        assert self._host is not None
         seed_globals(global_seed)
         self._reset(_SEED)
         play = RandomPlay(self._host, self._env, self._rows, _SEED)

@@ -9,16 +9,13 @@ from typing import Any
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.envs.build import seed_globals
 from asyncrl.errors import Phase
-from asyncrl.process.serve import Service
 from asyncrl.rollout.messages import EnvRecipe, Episode, Seeds
-from asyncrl.worker.host import EnvHost
+from asyncrl.worker.host import EnvHost, EnvService
 from asyncrl.worker.video import Recorder
 
 
-class Evaluator(Service):
+class Evaluator(EnvService):
     """Plays whole episodes on one env, one after another, so that short episodes are not favoured."""
-
-    _host: EnvHost | None = None
 
     def build(self, recipe: EnvRecipe, index: int, seeds: Seeds) -> None:
         self._host = EnvHost(self.pulse, recipe, seeds, 0)
@@ -34,7 +31,6 @@ class Evaluator(Service):
 
     def play(self, seed: int, sample: bool, cap: int, video: Path | None) -> Episode:
         """`cap` ends an episode of an env that has no time limit."""
-        assert self._host is not None
         host, env, rows = self._host, self._env, self._rows
         seed_globals(seed)
         host.reset(env, rows, seed)
@@ -50,7 +46,3 @@ class Evaluator(Service):
             recorder.capture()
             recorder.finish()
         return Episode(env.total_reward, env.steps, capped=not (terminated or truncated))
-
-    def close(self) -> None:
-        if self._host is not None:
-            self._host.close()

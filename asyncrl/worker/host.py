@@ -14,6 +14,7 @@ from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.vector import Vector
 from asyncrl.errors import Phase
 from asyncrl.process.pulse import ENVS_ALIVE, Pulse
+from asyncrl.process.serve import Service
 from asyncrl.rollout.data import Array
 from asyncrl.rollout.messages import EnvRecipe, Seeds
 
@@ -123,3 +124,13 @@ class EnvHost:
         if errors:
             self.pulse.enter(Phase.CLOSE, errors[0][0])
             raise errors[0][1]
+
+
+class EnvService(Service):
+    """A child that holds envs, once its first call has made `_host`."""
+
+    _host: EnvHost
+
+    def close(self) -> None:
+        if hasattr(self, "_host"):
+            self._host.close()

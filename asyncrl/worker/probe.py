@@ -6,6 +6,7 @@ import time
 from statistics import median
 
 import numpy as np
+import psutil
 
 from asyncrl.envs.actions import ActionDecoder, random_raw_action
 from asyncrl.envs.checked import CheckedEnv
@@ -23,6 +24,7 @@ class RandomPlay:
         self._decode, self._random = ActionDecoder(env.spaces), np.random.default_rng(seed)
         self.wall_s: list[float] = []
         self.cpu_s: list[float] = []
+        self._switches = psutil.Process().num_ctx_switches()
 
     def step(self) -> tuple[float, bool]:
         """Returns the reward, and whether the episode has ended."""
@@ -38,4 +40,9 @@ class RandomPlay:
         return reward, terminated or truncated
 
     def timing(self) -> StepTiming:
-        return StepTiming(median(self.wall_s), median(self.cpu_s))
+        # Without the costliest step, which may have loaded something or caught a tick of a coarse clock.
+        steps = sorted(zip(self.cpu_s, self.wall_s, strict=True))
+        cpu_s, wall_s = map(sum, zip(*steps[:-1] or steps, strict=True))
+        gave_way, was_pushed = np.subtract(psutil.Process().num_ctx_switches(), self._switches)
+        only_crowded = was_pushed and gave_way < len(steps) / 2  # on a busy machine, computing also takes long
+        return StepTiming(typical_s := median(self.wall_s), typical_s * (1 if only_crowded else min(1, cpu_s / wall_s)))

@@ -11,13 +11,12 @@ import numpy as np
 from asyncrl.envs.build import seed_globals
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import Phase
-from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment
 from asyncrl.rollout.arena import Arena
 from asyncrl.rollout.data import window
 from asyncrl.rollout.messages import Assignment, Collected, EnvRecipe, EnvReport, EnvRules, Seeds, StepTiming
 from asyncrl.worker.collector import Collector
-from asyncrl.worker.host import EnvHost
+from asyncrl.worker.host import EnvHost, EnvService
 from asyncrl.worker.lockstep import Lockstep
 from asyncrl.worker.probe import RandomPlay
 from asyncrl.worker.remote import Acting, RemoteActor
@@ -28,8 +27,7 @@ _PROBE_S = 0.1
 _ACTOR_STREAM = 1 << 20
 
 
-class Worker(Service):
-    _host: EnvHost | None = None
+class Worker(EnvService):
     _collector: Collector | None = None
 
     def build(self, recipe: EnvRecipe, first: int, seeds: Seeds, incarnation: int) -> EnvReport:
@@ -41,22 +39,20 @@ class Worker(Service):
 
     def probe(self) -> StepTiming:
         """Time a few steps of the first env, then start it afresh."""
-        assert self._host is not None
         env, rows = self._envs[0], self._rows[0]
         play = RandomPlay(self._host, env, rows, 0)
-        while not play.step()[1] and len(play.wall_s) < _PROBE_STEPS and sum(play.wall_s) < _PROBE_S:
-            pass
+        while not play.step()[1] and sum(play.wall_s) < _PROBE_S:
+            if len(play.wall_s) >= _PROBE_STEPS and all(play.cpu_s):  # Windows counts CPU time in ticks of 16 ms
+                break
         seed_globals(int(self._host.seeds))
         self._host.reset(env, rows, self._host.seed_for(env.index, env.incarnation))
         return play.timing()
 
     def grow(self, envs: range, local: bool) -> None:
         """Build the other envs, and only then import torch: some simulators must be loaded before it."""
-        assert self._host is not None
         self._vector = self._host.open_vector(envs) if self._host.maker.recipe.vector else None
-        for index in (
-            () if self._coroutine or self._vector else envs[1:]
-        ):  # coroutine envs are built side by side, later
+        # Coroutine envs are built side by side, later.
+        for index in () if self._coroutine or self._vector else envs[1:]:
             self.pulse.proceed(Phase.BUILD)
             env, _, rows = self._host.open(index)
             self._envs.append(env)
@@ -70,7 +66,6 @@ class Worker(Service):
             torch.set_num_threads(1)
 
     def attach(self, segment: Segment, job: Assignment) -> None:
-        assert self._host is not None
         spaces = Spaces(job.spaces)
         for env in self._envs:
             env.require(spaces)
@@ -108,8 +103,7 @@ class Worker(Service):
         collector, self._collector = self._collector, None
         if collector is not None:
             collector.stop()
-        if self._host is not None:
-            self._host.close()
+        super().close()
 
     def _make_actor(self, job: Assignment, spaces: Spaces, arena: Arena, seed: int) -> Acting:
         if job.model is None:
