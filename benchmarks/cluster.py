@@ -15,7 +15,7 @@ from benchmarks.live import running
 from benchmarks.workloads import WORKLOADS
 from tests.ray_cluster import ADDRESS, Cluster
 
-WINDOW_S = 8
+WINDOW_S = 20
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:

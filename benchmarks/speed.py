@@ -106,7 +106,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2, help="training time of each run")
+    parser.add_argument("--seconds", type=float, default=4, help="training time of each run")
     parser.add_argument("--device", default="cpu", help="for both learners")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings for asyncrl")
     parser.add_argument("--report", type=Path, metavar="PICTURE", help="run nothing; report the stored results")

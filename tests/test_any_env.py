@@ -1,11 +1,15 @@
 """Memory, masks, pixels, custom networks and coroutines, through real runs."""
 
+import gymnasium
 import numpy as np
 import pytest
 
 import asyncrl
 from asyncrl.models.tensors import to_tensor
+from asyncrl.process.pulse import Pulse
 from asyncrl.rollout.data import Shapes, allocate, gather
+from asyncrl.run.context import Context
+from asyncrl.worker.host import EnvHost
 from tests.envs import MaskedRecall
 from tests.harness import env, read_lines
 from tests.test_algorithms import build
@@ -94,3 +98,30 @@ def test_a_truncated_episodes_last_value_continues_its_own_memory():
         plain.obs[0][t + 1, b], plain.truncated[t, b] = store.final_obs[0][t, b], False
         plain.final_obs = [store.final_obs[0][plain.truncated]]
         assert next_values[t, b].item() == pytest.approx(model.review(plain.map(to_tensor))[3][t, b].item(), abs=1e-5)
+
+
+def opened(source, **settings):
+    context = Context.create(asyncrl.Config(env={"id": source, **settings}), 0)
+    host = EnvHost(Pulse(), context.recipe, context.seeds, 0)
+    return host, *host.open(0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({}, 200), ({"max_episode_steps": 7}, 7), ({"max_episode_steps": 300}, 300)]
+)
+def test_a_registered_time_limit_holds_unless_it_is_replaced(settings, steps):
+    host, game, built, rows = opened("Pendulum-v1", **settings)
+    truncated = [host.step(game, np.zeros(1), rows)[2] for _ in range(steps)]
+    assert built.has_limit and truncated == [False] * (steps - 1) + [True]
+
+
+def test_what_a_factory_sets_on_its_env_counts():
+    def make():
+        game = gymnasium.make("Pendulum-v1")
+        game.action_space, reset = gymnasium.spaces.Box(-0.5, 0.5, (1,)), game.reset
+        game.reset = lambda seed: reset(seed=seed)  # with no default
+        return game
+
+    host, game, _, rows = opened(make)
+    host.reset(game, rows)
+    assert game.spaces.action.leaves[0].high == 0.5

@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import asyncio
+import copy
 import importlib
 import os
 import signal
@@ -8,13 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import asyncrl
-from tests.envs import Plain
+from tests.envs import Mixed, Plain
 from tests.harness import alive, env
 
 SMALL = {"env": {"count": 2}, "algo": {"rollout_steps": 16, "epochs": 1}}
@@ -141,3 +144,23 @@ async def test_a_deadline_can_be_changed_while_the_run_starts():
         async with asyncrl.start(lambda: time.sleep(1000), workers={"max_restarts": 0}) as run:
             await run.set({"workers.start_timeout_s": 0.5})
             await run.wait()
+
+
+def test_a_policy_acts_alike_from_threads_in_a_copy_and_under_the_callers_torch_settings():
+    asyncrl.train(env("Mixed"), dir="run", total_steps=32, **SMALL)
+    policy, game = asyncrl.load_policy("run"), Mixed()
+    game.observation_space.seed(0)
+    seen = [game.observation_space.sample() for _ in range(400)]
+    expected = [policy.act(obs) for obs in seen]
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_equal(list(threads.map(policy.act, seen)), expected)
+    twin = copy.deepcopy(policy)
+    np.testing.assert_equal(list(map(twin.act, seen)), expected)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"), torch.autocast("cpu"):
+            policy = asyncrl.load_policy("run")
+            np.testing.assert_equal(list(map(policy.act, seen)), expected)
+            assert game.action_space.contains(policy.act(seen[0], sample=True))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,14 @@ from hypothesis import strategies as st
 
 import asyncrl
 from asyncrl.cluster.mail import Node
+from asyncrl.cluster.sources import gather_code
 from asyncrl.cluster.spread import cpus_for, spread
+from asyncrl.run.context import Context
 from tests.harness import ROOT, env, eventually, lacking, need
 from tests.ray_cluster import ADDRESS, Cluster, namespaces_work
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
-ON_RAY = (f"cluster.address={ADDRESS}", "env.count=4", "total_steps=1e9", "learner.compile=false")
+ON_RAY = (f"cluster.address={ADDRESS}", "env.count=4", "total_steps=1e9", "learner.compile=false", "seed=1")
 MINE = """
 import os, socket, subprocess, time
 from counting import Counting
@@ -39,6 +42,16 @@ class Mine(Counting):
             os.remove(self.broken)
             raise OSError("the simulator is down")
         return super().step(action)
+"""
+GATED = """
+import os, time
+from counting import Counting
+
+class Gated(Counting):
+    def __init__(self, env_index):
+        super().__init__(env_index)
+        while env_index and os.path.exists("gate"):  # in the run's working directory
+            time.sleep(0.05)
 """
 
 
@@ -138,6 +151,37 @@ def test_envs_leave_a_frozen_or_cut_off_node_and_a_newcomer_is_used(cli, cluster
     assert "found no node" in summary["error"]["message"]
     assert summary["checkpoint"]["steps"] == summary["steps"]
     second.kill()
+
+
+def test_a_run_starts_without_a_node_that_dies_and_no_deadline_runs_in_a_pause(cli, cluster):
+    first, second = cluster.keep_nodes(2)
+    (cluster.private / "gated.py").write_text(GATED)
+    (cli.folder / "gate").touch()
+    words = (f"{cluster.private}/gated.py:Gated", *ON_RAY, "cluster.wait_timeout_s=15")
+    run = cli.start(*words, prefix=cluster.prefix)
+    until(run, lambda status: {w["node"] for w in status["workers"] if w["pid"]} == {first.name, second.name})
+    second.kill()
+    run.wait_for(lambda: f"Node {second.name} was lost" in run.stderr)
+    (cli.folder / "gate").unlink()
+    assert len(training_on(run, first)["workers"]) == 2  # the other has no CPU to go to
+
+    command = [*cluster.prefix, sys.executable, "-m", "asyncrl"]
+    subprocess.run([*command, "pause", run.dir], check=True)
+    first.kill()
+    until(run, lambda status: not any(worker["node"] for worker in status["workers"]))
+    time.sleep(16)
+    subprocess.run([*command, "unpause", run.dir], check=True)
+    assert "found no node" in run.end(1).summary["error"]["message"]
+
+
+def test_the_sources_that_are_sent_follow_relative_imports(tmp_path):
+    sources = {"env.py": "from lib.a import x", "lib/a.py": "from . import b", "lib/b.py": "from .sub.c import y"}
+    sources |= {"lib/sub/c.py": "from ..d import z", "lib/d.py": ""}
+    (tmp_path / "lib/sub").mkdir(parents=True)
+    for name, text in {**sources, "lib/secret.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    context = Context.create(asyncrl.Config(env={"id": f"{tmp_path}/env.py:Env"}), 0)
+    assert gather_code(context.config, context.recipe).files.keys() == {str(tmp_path / name) for name in sources}
 
 
 def test_a_package_that_a_node_lacks_is_named(cli, cluster, monkeypatch):

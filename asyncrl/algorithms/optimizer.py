@@ -57,7 +57,8 @@ class Optimizer(nn.Module):
         mean = self.mean.lerp_(gradient, 1 - self._betas[0])
         square = self.square.lerp_(gradient.square_(), 1 - self._betas[1])
         mean_bias, square_bias = (self.steps.add_(1) * self.log_betas).expm1_().neg_().unbind()  # 1 - beta^steps
-        self.flat.addcdiv_(mean * (lr / mean_bias), (square / square_bias).sqrt_().add_(_EPSILON), value=-1)
+        root = (square / square_bias).rsqrt_().reciprocal_()  # sqrt is several times slower on a dead unit's zeros
+        self.flat.addcdiv_(mean * (lr / mean_bias), root.add_(_EPSILON), value=-1)
         self._link()
         self._heartbeat()
         return norm

@@ -29,6 +29,7 @@ class Code:
     files: dict[str, bytes]
     folders: list[str]
     digest: str
+    working_directory: str
 
 
 @dataclass(frozen=True)

@@ -169,13 +169,16 @@ class ClusterPool(Pool):
                 self.context.events.emit("node", message)
                 self._dismiss(fullest)
 
+    @property
+    def _needs_all(self) -> bool:
+        """Training goes on with any worker, unless batches are made in step."""
+        return self.orders.value is not None and self.orders.value.in_step
+
     def _mind_deadline(self, homeless: int, now: float) -> None:
-        """Training goes on with any worker, unless batches are made in step or it has yet to start."""
-        orders, limit_s = self.orders.value, self.context.config.cluster.wait_timeout_s
-        needs_all = not self._started.is_set() or (orders is not None and orders.in_step)
-        stuck = homeless > 0 if needs_all else not any(host.worked for host in self._hosts.values())
-        before = self._helpless.still_s
-        if self._helpless.sample(now, stuck or None) >= limit_s and homeless:
+        limit_s, before = self.context.config.cluster.wait_timeout_s, self._helpless.still_s
+        stuck = homeless > 0 if self._needs_all else not any(worker.status for worker in self._workers)
+        paused = self._started.is_set() and not self.slots.is_open
+        if self._helpless.sample(now, (stuck and not paused) or None) >= limit_s and homeless:
             advice = "Add a node with free CPUs (`ray status` shows them), or raise cluster.wait_timeout_s."
             raise RunFailed(Fault("stall", f"found no node for its workers in {limit_s:g} s", advice=advice))
         if homeless and before < 2 * _SETTLE_S <= self._helpless.still_s:
@@ -215,7 +218,7 @@ class ClusterPool(Pool):
     def _forget(self, number: int) -> None:
         host, self._changed_at = self._hosts.pop(number), time.monotonic()
         for worker in (worker for worker in self._workers if worker.host is host):
-            worker.earlier_restarts += worker.status.get("restarts", 0) + (not host.closing)
+            worker.earlier_restarts += worker.status.get("restarts", 0) + bool(worker.status and not host.closing)
             worker.host, worker.status, worker.glance = None, {}, Glance(worker.glance.name, _HOMELESS)
             if worker.grant:
                 worker.grant.cancel()
@@ -244,8 +247,10 @@ class ClusterPool(Pool):
             self._forget(number)
         for number, loss in incoming.losses.items():
             self._lose(self._hosts[number], loss)
-        if self.orders.value and not self._started.is_set() and all(worker.grant for worker in self._workers):
-            self._started.set()
+        if self.orders.value and not self._started.is_set():
+            awaited = [worker for worker in self._workers if worker.host or self._needs_all]
+            if awaited and all(worker.grant for worker in awaited):
+                self._started.set()
 
     def _tell(self, report: Report) -> None:
         for name, data in report.outputs.items():
@@ -297,7 +302,8 @@ class ClusterPool(Pool):
             raise RunFailed(verdict.conclude(fault, fault.who))
         # An actor that never answered may have been put on a node whose loss is already reported.
         if loss.answered or node.id not in self._shunned_until:
-            outcome = "Its workers move to nodes with room. Meanwhile training goes on with the others."
+            meanwhile = "waits for them" if self._needs_all else "goes on with any others"
+            outcome = f"Its workers move to nodes with room. Meanwhile training {meanwhile}."
             self.context.events.fault(replace(fault, outcome=outcome), restarted=True)
         pause_s = _UNNOTICED_S if loss.silent or not loss.answered else 0.0
         self._shunned_until[node.id] = math.inf if unusable or isinstance(verdict, GiveUp) else now + pause_s

@@ -43,16 +43,19 @@ def gather_code(config: Config, recipe: EnvRecipe) -> Code:
         if not path.is_file():
             raise ConfigError(f"There is no file {path}.")
         files[str(path)] = path.read_bytes()
-        pending += [found for name in _imports(files[str(path)]) for found in _sources(name, folders)]
+        for name, level in _imports(files[str(path)]):
+            pending += _sources(name, list(path.parents)[level - 1 : level] if level else folders)
     if (size := sum(map(len, files.values()))) > _MOST_BYTES:
         raise ConfigError(f"The env's source is {size >> 20} MB, and at most 50 are sent. Install it on the nodes.")
-    return Code(files, list(dict.fromkeys(map(str, folders))), own_digest())
+    return Code(files, list(dict.fromkeys(map(str, folders))), own_digest(), str(Path.cwd()))
 
 
 def unpack_code(code: Code, mirror: Path) -> None:
     """Make this process's children find the files."""
     if code.digest != own_digest():
         raise ConfigError("its asyncrl is not the same as the run's. Install one version on all nodes.")
+    with contextlib.suppress(OSError):  # this node may have no such folder
+        os.chdir(code.working_directory)
     if all(Path(path).is_file() and Path(path).read_bytes() == content for path, content in code.files.items()):
         sys.path += code.folders  # the file system is shared, and the env may read data that lies beside it
         return
@@ -77,10 +80,12 @@ def _sources(module: str, folders: list[Path]) -> Iterator[Path]:
             yield path
 
 
-def _imports(source: bytes) -> Iterator[str]:
+def _imports(source: bytes) -> Iterator[tuple[str, int]]:
+    """What may be modules, each with its count of leading dots."""
     with contextlib.suppress(SyntaxError, ValueError):  # the worker reports it, with its line
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+                yield from ((alias.name, 0) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for name in ("", *(alias.name for alias in node.names)):
+                    yield f"{node.module or ''}.{name}".strip("."), node.level

@@ -56,7 +56,7 @@ async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
         if (words := text.event_text(event)) is None:
             return None
         # An env that can never start fails several times over. Its error is shown once, as the run's failure.
-        if event["event"] == "fault" and run.state == "starting" and event["kind"] != "disk":
+        if event["event"] == "fault" and run.state == "starting" and event["pid"]:
             return held_back.append(words)
         for item in (*held_back, words) if event["event"] == "started" else (words,):
             printer.put(item)

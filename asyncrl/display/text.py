@@ -112,7 +112,9 @@ def ending(status: dict[str, Any]) -> str:
     lines += survived(status)
     if status["checkpoint"]:
         lines.append(f"Evaluate it:  asyncrl eval {folder}")
-    more = f" total_steps={2 * status['total_steps']}" if status["reason"] == "total_steps" else ""
+    more = (
+        f" total_steps={2 * max(status['total_steps'], status['steps'])}" if status["reason"] == "total_steps" else ""
+    )
     more = " stop_at_return=null" if status["reason"] == "stop_at_return" else more
     return "\n".join([*lines, f"Train on:     asyncrl run --resume --dir {folder}{more}"])
 

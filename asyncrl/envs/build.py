@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,6 @@ OLD_API = (
     "info; step returns observation, reward, terminated, truncated and info), or wrap it in shimmy's "
     "GymV21CompatibilityV0."
 )
-_BOOKKEEPING = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing)
 _ENVS_EXTRA = "Box2D, MuJoCo and Atari come with asyncrl's `envs` extra: pip install '.[envs]' in its checkout."
 _NAMING = "An env from another package is named module:EnvId, and your own path/to/file.py:ClassName."
 
@@ -55,14 +54,16 @@ class EnvMaker:
         if self.recipe.vector:
             return Single(self.create_vector(index, 1))
         if not isinstance(source, EnvSpec):
-            return source(**self._arguments(source, index))
+            with _naming_misfits(source, arguments := self._arguments(source, index)):
+                return source(**arguments)
         try:
             entry: Any = source.entry_point
-            arguments = self._arguments(load_env_creator(entry) if isinstance(entry, str) else entry, index)
+            arguments = self._arguments(factory := load_env_creator(entry) if isinstance(entry, str) else entry, index)
             if entry == "ale_py.env:AtariEnv" and not self._wrappers and "obs_type" not in arguments:
                 return _atari(source, arguments)
             limit = -1 if self._limit else None
-            return gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **arguments)
+            with _naming_misfits(factory, {**source.kwargs, **arguments}):
+                return gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **arguments)
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f"{source.id} needs a package that is missing: {error}\n{_ENVS_EXTRA}") from None
 
@@ -90,9 +91,16 @@ class EnvMaker:
         own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         if isinstance(self._source, EnvSpec) and _is_coroutine(env):  # Gymnasium's own wrappers cannot await
             env, limit = env.unwrapped, limit or own_limit
-        while not self._wrappers and type(env) in _BOOKKEEPING:  # a worker does their work anyway
-            limit = min(filter(None, (limit, vars(env).get("_max_episode_steps"))), default=None)
-            env = env.env
+        elif (
+            isinstance(self._source, EnvSpec)
+            and self._source.order_enforce
+            and not (self._wrappers or self._source.additional_wrappers)
+        ):
+            # The two that `gymnasium.make` adds cost three calls a step, and a worker does their work anyway.
+            if type(env) is gymnasium.wrappers.TimeLimit:
+                env, limit = env.env, own_limit
+            if type(env) is gymnasium.wrappers.OrderEnforcing:
+                env = env.env
         _check_interface(env := self._wrapped(env))
         timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
         emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames
@@ -124,8 +132,29 @@ def definition(env: Any, method: str) -> str:
     """The `file:line` of the outermost such method that is not one of Gymnasium's wrappers."""
     *wrappers, inner = _layers(env)
     owner = next((w for w in wrappers if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
-    code = getattr(inspect.unwrap(getattr(owner, method)), "__code__", None)
+    return _place_of(getattr(owner, method))
+
+
+def _place_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+@contextlib.contextmanager
+def _naming_misfits(factory: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """Arguments that do not fit raise before the user's code is entered, so no traceback would point at it."""
+    try:
+        yield
+    except TypeError:
+        try:
+            with contextlib.suppress(ValueError):  # a builtin may have no signature
+                (signature := inspect.signature(factory)).bind(**arguments)
+        except TypeError as error:
+            known = signature.parameters
+            hint = "".join(references.suggest(str(name), known) for name in arguments if name not in known)
+            where = _place_of(inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory)
+            raise BadData(f"env.kwargs do not fit it: {error}.{hint}", where) from None
+        raise
 
 
 def _takes(factory: Callable[..., Any], name: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asyncrl.envs.spaces import Spaces
+from asyncrl.models.tensors import CPU
 
 #: Finite, so that a forbidden action's probability times its log is 0 and not NaN.
 _FORBIDDEN = -1e9
@@ -106,8 +107,8 @@ class ActionHead(nn.Module):
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         """Gumbel noise for the logits and normal noise for the means, on the CPU."""
-        gumbel = -torch.empty(rows, self._logits).exponential_(generator=generator).clamp_(min=1e-20).log_()
-        return torch.cat([gumbel, torch.randn(rows, self._continuous, generator=generator)], 1)
+        gumbel = -torch.empty(rows, self._logits, device=CPU).exponential_(generator=generator).clamp_(min=1e-20).log_()
+        return torch.cat([gumbel, torch.randn(rows, self._continuous, generator=generator, device=CPU)], 1)
 
     def encode(self, actions: Tensor) -> Tensor:
         """Raw actions [..., A] as a network's input [..., input_size]."""

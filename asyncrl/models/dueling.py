@@ -12,6 +12,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead
 from asyncrl.models.layers import MLP
+from asyncrl.models.tensors import CPU
 
 
 class DuelingQ(Model):
@@ -46,7 +47,7 @@ class DuelingQ(Model):
         return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
-        return torch.rand(rows, 1 + self.head.input_size, generator=generator)
+        return torch.rand(rows, 1 + self.head.input_size, generator=generator, device=CPU)
 
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor

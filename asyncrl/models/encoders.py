@@ -70,7 +70,7 @@ class Choices(Part):
 
     def prepare(self, x: Tensor) -> Tensor:
         codes = x.reshape(x.shape[0], len(self.offsets)).long() + self.offsets
-        return codes if self.table else torch.zeros(x.shape[0], self._codes, device=x.device).scatter_(1, codes, 1.0)
+        return codes if self.table else x.new_zeros(x.shape[0], self._codes, dtype=torch.float32).scatter_(1, codes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.table(x).flatten(1) if self.table else x
@@ -87,7 +87,7 @@ class Words(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = (self.table(x.long()) * self.places).sum(1)
-        return total / (x != 0).sum(1, keepdim=True).clamp(min=1) ** 0.5 / 2
+        return total / (x != 0).sum(1, keepdim=True).clamp(min=1).float().sqrt() / 2
 
 
 class Image(Part):

@@ -14,6 +14,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.encoders import build_encoder
 from asyncrl.models.layers import MLP
+from asyncrl.models.tensors import CPU
 
 _LOG_STD_RANGE = (-10.0, 2.0)
 
@@ -35,7 +36,7 @@ class SquashedGaussian(Model):
         return u.tanh(), log_density.sum(1) - self.action_size * (2 * math.log(2) + 0.5 * math.log(2 * math.pi))
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
-        return torch.randn(rows, self.action_size, generator=generator)
+        return torch.randn(rows, self.action_size, generator=generator, device=CPU)
 
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor

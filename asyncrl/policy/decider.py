@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from asyncrl.rollout.data import Array
 #: Beyond this, a call is mostly arithmetic, which a tape does not shorten.
 _TAPE_BYTES = 1 << 19
 _MOST_TAPES = 128
+#: Starting and ending a recording sets and restores flags that all of torch's threads share.
+_RECORDING = threading.Lock()
 
 
 class Decider:
@@ -40,7 +43,7 @@ class Decider:
         if not self._taped or key in self._tapes or len(self._tapes) >= _MOST_TAPES:
             return [x.cpu().numpy() for x in self._act([to_tensor(array, self._device) for array in given], len(obs))]
         tensors = [to_tensor(np.array(array)) for array in given]
-        with Tape(_TAPE_BYTES) as tape:
+        with _RECORDING, Tape(_TAPE_BYTES) as tape:
             results = self._act(tensors, len(obs))
         outputs = [x.numpy() for x in results]
         self._tapes[key] = None if tape.spoiled else (tape, [x.numpy() for x in tensors], outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,8 +40,15 @@ def code_in(settings: dict[str, Any]) -> list[str]:
     return [name for i, name in enumerate(names) if name is not None and (i or name not in BUILT_IN)]
 
 
+class _Turn(threading.Semaphore):
+    """A lock that does not keep its owner from being copied."""
+
+    def __reduce__(self) -> tuple[type[_Turn], tuple[()]]:
+        return _Turn, ()
+
+
 class Policy:
-    """Acts for one env: raw observations in, actions that the env accepts out."""
+    """Acts for one env: raw observations in, actions that the env accepts out. Threads take turns."""
 
     def __init__(
         self, checkpoint: Checkpoint, *, trust_code: bool = False, encoder: str | Callable[..., Any] | None = None
@@ -57,13 +65,13 @@ class Policy:
         # Where envs explore differently, it samples as the middle one does.
         self._as_env = np.array([int(config.env.count) // 2])
         self.spaces = Spaces(checkpoint.meta["spaces"])
-        with torch.random.fork_rng([]):  # the caller's random stream is not ours to move
-            self.model = kind.build_model(config, self.spaces).eval().requires_grad_(False)
+        with torch.random.fork_rng([]), CPU:  # the caller's random stream and default device are not ours
+            self.model = kind.build_model(config, self.spaces).float().eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
         self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
         self._rows, self._decide = self.spaces.new_rows(1), Decider(self.model, CPU, taped=config.built_in)
-        self._generator = torch.Generator()
+        self._generator, self._turn = torch.Generator(), _Turn()
         self._generator.seed()
         self.reset()
 
@@ -84,15 +92,16 @@ class Policy:
         if (mask is None) != (self.spaces.mask is None):
             trained = "with action masks, so pass mask=" if mask is None else "without action masks, so pass none"
             raise ValueError(f"This policy was trained {trained}.")
-        try:
-            self._observations.write(observation, self._rows, 0)
-            if mask is not None:
-                self._observations.write_mask(mask, self._rows, 0)
-            if problem := self._observations.first_non_finite(self._rows):
-                raise BadData(problem[1])
-        except BadData as error:
-            raise ValueError(str(error)) from None
-        return self.act_on_rows(self._rows, sample, reward)
+        with self._turn, torch._C._DisableAutocast():
+            try:
+                self._observations.write(observation, self._rows, 0)
+                if mask is not None:
+                    self._observations.write_mask(mask, self._rows, 0)
+                if problem := self._observations.first_non_finite(self._rows):
+                    raise BadData(problem[1])
+            except BadData as error:
+                raise ValueError(str(error)) from None
+            return self.act_on_rows(self._rows, sample, reward)
 
     def act_on_rows(self, rows: list[Array], sample: bool, reward: float) -> Any:
         """`act`, for an observation that has been checked and laid out as rollouts store it."""

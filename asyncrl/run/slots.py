@@ -12,12 +12,12 @@ class Slots:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self._open = False
+        self.is_open = False
         self._waiting: dict[int, asyncio.Future[Grant]] = {}
         self._batch: asyncio.Future[list[int]] | None = None
 
     def set_open(self, is_open: bool) -> None:
-        self._open = is_open
+        self.is_open = is_open
         self._serve()
 
     def acquire(self, worker: int) -> asyncio.Future[Grant]:
@@ -44,7 +44,7 @@ class Slots:
         self._serve()
 
     def _serve(self) -> None:
-        if not self._open:
+        if not self.is_open:
             return
         if self._batch is not None and not self._batch.done() and (columns := self.ledger.take()):
             self._batch.set_result(columns)

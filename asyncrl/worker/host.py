@@ -104,8 +104,7 @@ class EnvHost:
         return int(self.seeds.at(index, incarnation))
 
     def reset(self, env: CheckedEnv, rows: list[Array], seed: int | None = None) -> None:
-        arguments = {} if seed is None else {"seed": seed}
-        env.accept_reset(self.call(Phase.RESET, env.index, env.env.reset, **arguments), rows, 0)
+        env.accept_reset(self.call(Phase.RESET, env.index, env.env.reset, seed=seed), rows, 0)
         env.check_values(rows, 0)
 
     def step(self, env: CheckedEnv, action: Any, rows: list[Array]) -> tuple[float, bool, bool]:

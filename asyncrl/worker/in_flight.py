@@ -174,7 +174,7 @@ class InFlight(Collector):
             stage.rewards[t, column] = reward
             if terminated or truncated:
                 end_episode(stage, t, column, env, terminated, obs)
-                env.accept_reset(await lane.call(Phase.RESET, env.env.reset), obs, column)
+                env.accept_reset(await lane.call(Phase.RESET, env.env.reset, seed=None), obs, column)
                 state[column] = 0
             elif state.size:
                 state[column, -1] = reward

@@ -42,7 +42,7 @@ class Lockstep(Collector):
                     end_episode(slot, t, i, env, terminated, rows)
                     ended.append(i)
                     pulse.enter(Phase.RESET, env.index)
-                    env.accept_reset(env.env.reset(), rows, i)
+                    env.accept_reset(env.env.reset(seed=None), rows, i)
                     pulse.enter(Phase.STEP)
             if problem := envs[0].observations.first_non_finite(rows):
                 env = envs[problem[0]]

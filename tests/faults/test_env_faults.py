@@ -20,7 +20,7 @@ PHASES = {"build": "the env's constructor", "reset": "env.reset()", "step": "env
 def run(tmp_path_factory):
     deadlines = [f"workers.{name}_timeout_s={DEADLINE_S}" for name in ("start", "reset", "step")]
     with Cli(tmp_path_factory.mktemp("faults")) as cli:
-        live = cli.start(*CENTRAL, *deadlines, "workers.max_restarts=1000", "workers.max_memory_mb=300")
+        live = cli.start(*CENTRAL, *deadlines, "workers={max_restarts: 1000, max_memory_mb: 300}", "total_steps=1e9")
         live.training()
         yield live
         faults = len(live.events("fault"))

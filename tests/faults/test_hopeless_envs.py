@@ -15,7 +15,7 @@ OLD = "import gymnasium\nclass Old(gymnasium.Env):\n observation_space = action_
     ("source", "words", "expected"),
     [
         ("import no_such_simulator\n", [], "No module named 'no_such_simulator'"),
-        ("def Old(size):\n pass\n", ["env.kwargs.sise=3"], "unexpected keyword argument 'sise'"),
+        ("def Old(size=1):\n pass\n", ["env.kwargs.sise=3"], "unexpected keyword argument 'sise'. Did you mean size?"),
         (OLD + " def reset(self):\n  return 0\n", [], "port it to Gymnasium"),
         (OLD + " def reset(self, **_):\n  return 0\n", [], "port it to Gymnasium"),
     ],
@@ -25,6 +25,7 @@ def test_an_env_that_cannot_start_fails_with_its_error_once(cli, source, words, 
     run = cli.run("mine.py:Old", "workers.count=3", *words, code=1)
     assert run.stderr.count(expected) == 1 and run.stderr.count("Traceback") <= 1
     assert expected in run.summary["error"]["message"] and run.summary["state"] == "failed"
+    assert "mine.py:" in run.summary["error"]["where"]
 
 
 def test_an_env_that_keeps_failing_ends_the_run_with_the_first_cause(cli):
