@@ -72,6 +72,7 @@ def test_each_passes_the_truncation_probe_across_a_resume(tmp_path, algo, steps)
     assert TruncationProbe(algo["name"] == "sac").action_space.contains(policy.act(0, sample=True))
 
 
+@pytest.mark.slow
 def test_dqn_keeps_its_replay_ratio_and_masks_and_refills_after_a_resume(cli):
     words = ("algo={name: dqn, replay_ratio: 0.1, learning_starts: 640, minibatch_size: 16}", "workers.max_restarts=0")
     cli.run(env("MaskedRecall"), *QUICK, *words, "total_steps=1280", "workers.inference=central")
@@ -101,6 +102,7 @@ def test_sac_densities_are_those_of_a_squashed_gaussian():
     torch.testing.assert_close(log_prob, squashed.log_prob(actions).sum(1), atol=1e-2, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_ppo_can_count_updates_in_episodes_with_a_cap(tmp_path):
     algo = {"rollout_steps": 5, "epochs": 1, "update_episodes": 4, "max_update_steps": 70}
     for name, length, spacing in (("short", 10, 40), ("endless", None, 70)):
@@ -159,6 +161,7 @@ def test_a_replay_larger_than_memory_is_refused(cli):
     assert "Lower algo.replay_size" in cli.run(env("Plain"), *words, code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_learns(cli):
     words = (f"algo.name={ROOT}/examples/reinforce.py:Reinforce", "algo.lr=5e-3", "algo.baseline_weight=0.4")
     run = cli.run("CartPole-v1", *words, "total_steps=60000", "seed=1", "deterministic=true")

@@ -27,6 +27,7 @@ def test_the_learner_replays_the_actors_memory_exactly(tmp_path, memory, inferen
     assert max(row["lag_log_ratio"] for row in rows) < 1e-5 and rows[-1]["entropy"] < 1.05
 
 
+@pytest.mark.slow
 def test_memory_and_masks_work_together_in_training_evaluation_and_use():
     settings = {"model": {"memory": "gru"}, "algo": {"rollout_steps": 16}, "workers": {"max_restarts": 0}}
     asyncrl.train(env("MaskedRecall"), dir="run", total_steps=12_000, seed=1, deterministic=True, **settings)
@@ -49,12 +50,14 @@ def test_masks_are_found_wherever_the_env_keeps_them(source):
     assert asyncrl.train(env("MaskedRecall"), total_steps=1024, algo={"epochs": 1}, **settings)["episodes"] > 100
 
 
+@pytest.mark.slow
 def test_pictures_text_and_mixed_actions_are_learned():
     algo = {"rollout_steps": 16, "minibatch_size": 64, "epochs": 4, "lr": 5e-4}
     asyncrl.train(env("Mixed"), dir="run", total_steps=4000, seed=1, env={"count": 8}, algo=algo, deterministic=True)
     assert asyncrl.evaluate("run", episodes=20)["return_mean"] > 1.8  # random play gets 1
 
 
+@pytest.mark.slow
 def test_a_users_encoder_and_wrappers(cli):
     (cli.folder / "mine.py").write_text(
         "import gymnasium, torch\n"

@@ -1,5 +1,7 @@
 """Evaluation, after a run and during it."""
 
+import pytest
+
 import asyncrl
 from asyncrl import checkpoints
 from tests.faults.common import CENTRAL
@@ -7,6 +9,7 @@ from tests.faulty import order
 from tests.harness import QUICK, env
 
 
+@pytest.mark.slow
 def test_an_endless_episode_is_capped_and_a_long_one_with_a_limit_is_not(cli):
     cli.run(env("Plain"), *QUICK, "total_steps=32", "env.kwargs.length=null", "eval.max_episode_steps=50")
     assert "2 did not end and were capped" in cli("eval", "run", "--episodes", 2).stdout
@@ -21,6 +24,7 @@ def test_evaluation_survives_a_fault_and_counts_whole_episodes_only(cli):
     assert result["faults"] == 1 and len(result["returns"]) == 4
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_across_pruning_and_resuming(cli):
     words = ("eval={every_steps: 320, episodes: 2}", "checkpoint={every_s: 0.1, keep: 1}", "env.kwargs.delay_s=0.002")
     run = cli.run(env("Plain"), *QUICK, *words, "total_steps=960")

@@ -11,6 +11,7 @@ import pytest
 from tests.harness import ROOT, eventually, fetch, need
 
 
+@pytest.mark.slow
 def test_embed_trains_the_corridor_and_walks_it():
     done = subprocess.run([sys.executable, ROOT / "examples/embed.py"], capture_output=True, text=True)
     assert "Reached position 10 in 10 steps" in done.stdout, done.stderr
@@ -22,6 +23,7 @@ def test_the_search_prunes_a_hopeless_trial():
     assert "lr 1e-06: pruned" in done.stdout and "best: {'lr': 0.001}" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_the_service_runs_two_at_once_on_its_own_routes(tmp_path):
     command, environment = [sys.executable, ROOT / "examples/service.py", "0"], {**os.environ, "ASYNCRL_TOKEN": "t"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as service:

@@ -189,6 +189,7 @@ def test_the_dashboard_shows_and_steers_the_run(run):
         )
 
 
+@pytest.mark.slow
 def test_the_commands_steer_a_run_and_changes_survive_a_requeue(cli):
     command = (env("Plain"), *QUICK, "env.kwargs.delay_s=0.005", "algo={lr: 1e-3, lr_schedule: constant}", "--resume")
     run = cli.start(*command)

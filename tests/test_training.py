@@ -26,6 +26,7 @@ def test_cartpole_is_learned_with_no_config(cli):
         assert not fell
 
 
+@pytest.mark.slow
 def test_box_actions_are_learned_whatever_the_scales():
     asyncrl.train(env("Target"), dir="run", total_steps=60_000, seed=1, deterministic=True, algo={"rollout_steps": 32})
     assert asyncrl.evaluate("run", episodes=50)["return_mean"] > -5  # the middle action would miss by 25
@@ -76,6 +77,7 @@ def test_truncation_bootstraps_from_the_final_observation(memory):
         assert start == pytest.approx(0.5 * then_goal, abs=0.03) and then_goal > 0.5
 
 
+@pytest.mark.slow
 def test_deterministic_runs_repeat_exactly(tmp_path):
     def outcome(name, seed):
         settings = {"total_steps": 6000, "env": {"count": 5}, "algo": {"rollout_steps": 32, "epochs": 2}}
@@ -93,6 +95,7 @@ def test_deterministic_runs_repeat_exactly(tmp_path):
     assert outcome("c", 8)[1] != first[1]
 
 
+@pytest.mark.slow
 def test_the_first_goal_reached_ends_the_run():
     small = {"env": {"count": 2}, "algo": {"rollout_steps": 4, "epochs": 1}, "total_steps": 10**9}
     status = asyncrl.train(env("Plain"), stop_at_return=10, **small)

@@ -27,6 +27,7 @@ def test_a_nan_in_a_vector_names_its_env(cli):
     assert "observation[6] is NaN" in error["message"]
 
 
+@pytest.mark.slow
 def test_gymnasiums_own_cartpole_is_learned(cli):
     cli.run("CartPole-v1", "env.vector=true", "total_steps=30000", "seed=1", "deterministic=true")
     assert cli.json("eval", "run", "--episodes", "3")["return_mean"] > 150

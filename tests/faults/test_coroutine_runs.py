@@ -1,5 +1,7 @@
 """Coroutine envs that end their run, cost their worker, or run in step."""
 
+import pytest
+
 from tests.faults.common import AWAITED
 from tests.faulty import order
 from tests.harness import alive, env
@@ -12,6 +14,7 @@ def test_an_env_that_keeps_failing_ends_the_run(cli):
     assert "Only 7 of 8 envs started" in error["advice"]
 
 
+@pytest.mark.slow
 def test_a_simulator_that_close_did_not_end_costs_the_worker(cli):
     run = cli.start(*AWAITED, "env.count=2")
     before = run.training()
@@ -30,6 +33,7 @@ def test_the_stall_watchdog_sees_through_a_turning_loop(cli):
     assert run.end(1).summary["error"]["kind"] == "stall"
 
 
+@pytest.mark.slow
 def test_with_no_lag_they_are_synchronous_and_can_be_evaluated(cli):
     words = ("env.count=6", "algo.rollout_steps=4", "algo.max_policy_lag=0", "model.memory=lstm", "total_steps=480")
     run = cli.run(env("make_awaited_later", "faulty"), *AWAITED[1:], *words, "model.feed_previous=true")

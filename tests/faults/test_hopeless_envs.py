@@ -43,6 +43,7 @@ def test_an_env_that_keeps_failing_ends_the_run_with_the_first_cause(cli):
     assert "--resume" in error["advice"]
 
 
+@pytest.mark.slow
 def test_an_env_that_keeps_hanging_spends_the_budget(cli):
     run = cli.start(*CENTRAL, "workers.step_timeout_s=2", "workers.max_restarts=1")
     run.training()
@@ -107,6 +108,7 @@ def test_a_password_stays_out_of_every_file(cli, monkeypatch):
     assert "password=${env:DB_PASSWORD}" in run.stderr and not any("hunter2" in text for text in texts)
 
 
+@pytest.mark.slow
 def test_every_env_restart_and_resume_has_its_own_random_stream(cli):
     words = (env("Drawing"), *QUICK, "seed=1", "workers.count=2", "workers.inference=central")
     run = cli.start(*words)

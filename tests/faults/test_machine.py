@@ -15,6 +15,7 @@ from tests.harness import QUICK, env
 PLAIN = (env("Plain"), *QUICK, "env.kwargs.delay_s=0.002")
 
 
+@pytest.mark.slow
 def test_one_directory_takes_one_run_and_one_machine_takes_two(cli):
     first, second = cli.start(*PLAIN, dir="a"), cli.start(*PLAIN, dir="b")
     first.training()
