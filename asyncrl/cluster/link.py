@@ -48,7 +48,6 @@ class Link(Service):
     def __init__(self, pulse: Pulse) -> None:
         super().__init__(pulse)
         self._hosts: dict[int, _Hired] = {}
-        self._weights: dict[int, Any] = {}
         self._looked_at = 0.0
 
     def connect(self, address: str) -> list[Node]:
@@ -60,7 +59,7 @@ class Link(Service):
         return self._nodes()
 
     def attach(self, segment: Segment, plan: ArenaPlan) -> None:
-        self._arena, self._depth = plan.open(segment.map()), plan.versions
+        self._arena = plan.open(segment.map())
 
     def exchange(self, outgoing: Outgoing, wait_s: float) -> Incoming:
         """Rollouts go straight into their slots. Once a host is lost or dismissed, nothing of its is written."""
@@ -122,14 +121,10 @@ class Link(Service):
             host.actor.tell.remote(mail, weights)
 
     def _stored(self, version: int) -> tuple[int, Any]:
-        if version not in self._weights:
-            copy: dict[str, Any] = {}
-            version = self._arena.weights.read(
-                lambda found: copy.update({k: v.copy() for k, v in found.items()}), version
-            )
-            self._weights = {k: v for k, v in self._weights.items() if k > version - self._depth}
-            self._weights[version] = ray.put(copy)
-        return version, self._weights[version]
+        """A copy for one node alone. Ray might fetch a shared one from another node, and wait if that has frozen."""
+        copy: dict[str, Any] = {}
+        version = self._arena.weights.read(lambda found: copy.update({k: v.copy() for k, v in found.items()}), version)
+        return version, ray.put(copy)
 
     def _listen(self, wait_s: float) -> Incoming:
         incoming, calls = Incoming(), [host.call for host in self._hosts.values()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import pickle
 import signal
 import socket
@@ -14,6 +15,7 @@ from functools import partial
 from typing import IO, Any, TypeVar, cast
 
 import cloudpickle
+import psutil
 
 from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump
@@ -27,7 +29,8 @@ from asyncrl.process.timing import Deadline, StillTimer
 T = TypeVar("T")
 TICK_S = 0.1
 _STACK_WAIT_S = 0.25
-_EXIT_S = 1.0
+#: How long an interpreter that has been told to end may sit idle, and how long it may take in all.
+_IDLE_EXIT_S, _LONGEST_EXIT_S = 1.0, 10.0
 
 
 class ChildFault(Exception):
@@ -178,7 +181,11 @@ class Child(Executor):
         """Give the interpreter a moment to end by itself, so that the user's files are flushed and atexit runs."""
         if not self._transports[0].is_closing():
             self._transports[0].write_eof()
-        await asyncio.wait([self._stacks.closed, self.lost], timeout=_EXIT_S)
+        idle_s, give_up = 0.0, self._loop.time() + _LONGEST_EXIT_S
+        with contextlib.suppress(psutil.Error):
+            while not self._stacks.closed.done() and idle_s < _IDLE_EXIT_S and self._loop.time() < give_up:
+                await asyncio.wait([self._stacks.closed], timeout=TICK_S)
+                idle_s += TICK_S * (psutil.Process(self.pid).status() != psutil.STATUS_RUNNING)
 
     async def reap(self) -> None:
         """Kill the child and all that it started, and release what the supervisor holds for it."""
