@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1]))
+from asyncrl.files import patiently
 from tests.counting import Counting
 
 HOME = Path.cwd()
@@ -134,14 +135,14 @@ class Faulty(Counting):
     def obey(self, phase):
         """Returns what to do to the call's result."""
         try:
-            when, misdeed, *always = self.order.read_text().split()
+            when, misdeed, *always = patiently(self.order.read_text).split()  # Windows bars it during its rename
         except FileNotFoundError:
             when = None
         if when != phase:
             return lambda *result: result
         self.misdeed = misdeed
         if not always:
-            self.order.unlink()
+            patiently(self.order.unlink)
         (HOME / "obeyed").write_text(str(time.time()))
         if misdeed in MISDEEDS:
             MISDEEDS[misdeed]()
