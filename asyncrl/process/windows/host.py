@@ -77,4 +77,7 @@ def stop_signals() -> list[signal.Signals]:
 def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
     import asyncio
 
-    return asyncio.run(main())
+    with asyncio.Runner() as runner:
+        # A signal that finds the loop's wake-up socket busy is still handled, and Python would print a traceback.
+        signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
+        return runner.run(main())
