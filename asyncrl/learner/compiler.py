@@ -22,6 +22,7 @@ from asyncrl.files import own_digest
 from asyncrl.learner.arguments import Arguments, tensors_in
 from asyncrl.learner.recorded import RecordedStep
 from asyncrl.models.encoders import set_precision
+from asyncrl.models.tensors import memory_of
 from asyncrl.rollout.messages import Description
 
 LIBRARY, FACTS = "step.so", "step.json"
@@ -85,8 +86,9 @@ def main() -> None:
             step()
         return outcome, time.process_time() - start
 
-    recorded = RecordedStep(algorithm, job.arguments)
-    plain, plain_s = trial(lambda: recorded(tensors) if recorded.repeatable else algorithm.step(*job.arguments))
+    plain, plain_s = trial(lambda: algorithm.step(*job.arguments))
+    if (recorded := RecordedStep(algorithm, job.arguments)).repeatable:  # then that is the speed to beat
+        plain_s = trial(lambda: recorded(tensors))[1]
     fast, fast_s = trial(lambda: compiled(tensors))
     for name, expected in plain.items():  # the terms, and how far each tensor moved
         slack = _TOLERANCE * expected.double().norm() + (
@@ -114,7 +116,7 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
     def on_roots(*inputs: Tensor) -> Any:
         """Parameters are views of the optimiser's vector. Unaware of that, the compiler could reorder its writes."""
         given = dict(zip(roots, inputs, strict=False))
-        return traced([_view(given[_memory(x)], x) for x in own], list(inputs[len(roots) :]))
+        return traced([_view(given[memory_of(x)], x) for x in own], list(inputs[len(roots) :]))
 
     inputs = [*(root.detach() for root in roots.values()), *tensors]
     graph = make_fx(on_roots, tracing_mode="fake")(*inputs)
@@ -132,14 +134,10 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
     return {"names": names, "used": used}
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _roots(algorithm: Algorithm[Any, Any]) -> dict[int, Tensor]:
     """The largest of the algorithm's tensors in each block of memory."""
     own = sorted([*algorithm.parameters(), *algorithm.buffers()], key=Tensor.numel)
-    return {_memory(tensor): tensor for tensor in own}
+    return {memory_of(tensor): tensor for tensor in own}
 
 
 def _view(root: Tensor, like: Tensor) -> Tensor:

@@ -76,8 +76,9 @@ class Stepper:
         self._build: Build | None = None
         self._news: list[str] = []
         self._forget()
-        own_digest()
-        prune()
+        if self._compiles:
+            own_digest()
+            prune()
 
     def retune(self, before: AlgoConfig, after: AlgoConfig) -> None:
         if before.model_dump(exclude=NOT_BAKED_IN) != after.model_dump(exclude=NOT_BAKED_IN):

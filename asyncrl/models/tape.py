@@ -14,6 +14,8 @@ import torch
 from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from asyncrl.models.tensors import memory_of
+
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.inplace_view}
 _COPIES = {"to", "_to_copy", "clone", "contiguous"}
 _CONSTANTS = {"ones_like", "zeros", "zeros_like", "new_zeros", "scalar_tensor"}
@@ -50,9 +52,9 @@ class Tape(TorchDispatchMode):
         elif op._schema.is_mutable:
             method = getattr(Tensor, op.overloadpacket.__name__, op) if Tag.pointwise in op.tags else op
             self._calls.append(partial(method, *args, **kwargs))
-        elif made := {_memory(x) for x in _tensors(result) if x.numel()} - set(map(_memory, _tensors(args))):
+        elif made := {memory_of(x) for x in _tensors(result) if x.numel()} - set(map(memory_of, _tensors(args))):
             # Otherwise it is a view, which stays valid.
-            self._room -= sum(x.nbytes for x in _tensors(result) if _memory(x) in made)
+            self._room -= sum(x.nbytes for x in _tensors(result) if memory_of(x) in made)
             self._calls.append(_writing_into(result, op, args, kwargs))
         return result
 
@@ -90,7 +92,3 @@ def _with_output(op: Any) -> tuple[Any, str] | None:
 
 def _tensors(values: Any) -> list[Tensor]:
     return [x for x in (values if isinstance(values, list | tuple) else [values]) if isinstance(x, Tensor)]
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

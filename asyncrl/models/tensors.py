@@ -20,6 +20,11 @@ def to_tensor(array: Array, device: torch.device = CPU) -> torch.Tensor:
     return tensor if device is CPU else tensor.to(device)
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for a tensor and its views."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def choose_device(name: str, *, large: bool) -> torch.device:
     """A named device must exist. `auto` takes a GPU only for a large model: a small one is faster on the CPU."""
     if name == "auto":
