@@ -1,0 +1,31 @@
+"""What a release wrote opens, acts, evaluates and resumes in this version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import asyncrl
+from tests.harness import read_lines
+from tests.stored.write import RUNS, STEPS, actions
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("format-*.zip")), ids=lambda path: path.stem)
+def test_a_released_run_acts_alike_and_goes_on(cli, archive, name):
+    shutil.unpack_archive(archive)
+    expected, rows = json.loads(Path(f"{name}.json").read_text()), read_lines(Path(name, "metrics.jsonl"))
+    np.testing.assert_allclose(actions(name, name), expected["actions"], rtol=1e-4, atol=1e-4)
+    assert asyncrl.evaluate(name, episodes=3)["returns"] == pytest.approx(expected["returns"], rel=1e-3)
+    assert f"{STEPS:,} of {STEPS:,}" in cli("status", name).stdout
+
+    status = asyncrl.train(dir=name, resume=True, total_steps=STEPS + 256, algo={"lr": 0})
+    assert (status["state"], status["steps"]) == ("finished", STEPS + 256)
+    assert read_lines(Path(name, "metrics.jsonl"))[: len(rows)] == rows
+    # With no learning, only the observation statistics have moved, and by little.
+    after, before = np.array(actions(name, name)), np.array(expected["actions"])
+    assert (np.abs(after - before) <= 0.1 * np.abs(before).max(0)).mean() > 0.85
+    if name == "ppo":
+        assert asyncrl.load_policy(name, best=True).act(np.zeros(4)) in (0, 1)
