@@ -70,9 +70,9 @@ def evaluate(
 
     It imports the env that the checkpoint names. `target` replaces that env; a lambda has to be passed again.
     """
+    from asyncrl.cli.display.text import print_event
     from asyncrl.config.sources import from_keywords, from_target, merge
-    from asyncrl.display.text import print_event
-    from asyncrl.run import standalone
+    from asyncrl.evaluation import standalone
 
     changes = merge({} if target is None else from_target(target), from_keywords(settings))
     if episodes is not None:
@@ -93,8 +93,8 @@ def load_policy(
     """
     import warnings
 
-    from asyncrl import checkpoints
     from asyncrl.policy.saved import Policy
+    from asyncrl.storage import checkpoints
 
     checkpoint, damaged = checkpoints.find(Path(dir), best=best)
     for problem in damaged.values():
@@ -108,17 +108,17 @@ async def launch(
 ) -> AsyncIterator[Run]:
     """What `start` and the command line share. A `standalone` run serves HTTP by default and prints its failure."""
     await _import("asyncrl.run.opening")
-    await _import("asyncrl.cluster.pool")  # which leaves importing Ray to a child
-    from asyncrl.cluster.pool import pool_for
+    await _import("asyncrl.collection.cluster.pool")  # which leaves importing Ray to a child
+    from asyncrl.collection.cluster.pool import pool_for
     from asyncrl.run.opening import open_run
 
     @asynccontextmanager
     async def front_ends(run: Run) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            if standalone if run.config.http.enabled == "auto" else run.config.http.enabled:
+            if standalone if run.config.is_auto("http.enabled") else run.config.http.enabled:
                 await stack.enter_async_context((await _import("asyncrl.http.server")).serving(run))
             if progress:
-                display = await _import("asyncrl.display.progress")
+                display = await _import("asyncrl.cli.display.progress")
                 await stack.enter_async_context(display.showing(run, report_failure=standalone))
             yield
 

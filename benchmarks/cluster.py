@@ -39,8 +39,8 @@ def measure(cluster: Cluster, name: str) -> None:
         run.wait_for(lambda: len(run.lines()) >= 2)
         supervisor = psutil.Process(run.process.pid)
         children = {" ".join(child.cmdline()): child for child in supervisor.children()}
-        link, learner = (next(c for line, c in children.items() if role in line) for role in ("link:Link", ":Learner"))
-        hosts = [p for node in cluster.nodes for p in node.processes() if p.name().startswith("ray::Host")]
+        link, learner = (next(c for line, c in children.items() if role in line) for role in (":RayDriver", ":Learner"))
+        hosts = [p for node in cluster.nodes for p in node.processes() if p.name().startswith("ray::NodeAgent")]
         groups = {"supervisor": [supervisor], "link": [link], "learner": [learner], "hosts": hosts}
         first, start, sent = len(run.lines()), time.monotonic(), _sent_bytes(supervisor.pid)
         before = {role: _cpu_s(group) for role, group in groups.items()}

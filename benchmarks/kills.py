@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from asyncrl import checkpoints
+from asyncrl.storage import checkpoints
 from tests.faults.common import FAULTY
 from tests.harness import TAG, Cli, eventually, tagged
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
-from asyncrl import Config, ConfigError, checkpoints
+from asyncrl import Config, ConfigError
 from asyncrl.algorithms import load_algorithm
 from asyncrl.algorithms.minibatches import column_groups, joined
 from asyncrl.config.sources import from_text
@@ -16,6 +16,7 @@ from asyncrl.models.actor_critic import Inputs
 from asyncrl.models.tensors import to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.rollout.data import Shapes, allocate, gather
+from asyncrl.storage import checkpoints
 from tests.envs import TruncationProbe
 from tests.harness import QUICK, ROOT, env, read_lines
 from tests.test_spaces import BOX, checked

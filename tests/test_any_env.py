@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.context import Context
+from asyncrl.envs.local import LocalEnvs
 from asyncrl.models.tensors import to_tensor
-from asyncrl.process.pulse import Pulse
+from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.rollout.data import Shapes, allocate, gather
-from asyncrl.run.context import Context
-from asyncrl.worker.host import EnvHost
 from tests.envs import MaskedRecall
 from tests.harness import env, read_lines
 from tests.test_algorithms import build
@@ -105,7 +105,7 @@ def test_a_truncated_episodes_last_value_continues_its_own_memory():
 
 def opened(source, **settings):
     context = Context.create(asyncrl.Config(env={"id": source, **settings}), 0)
-    host = EnvHost(Pulse(), context.recipe, context.seeds, 0)
+    host = LocalEnvs(Heartbeat(), context.recipe, context.seeds, 0)
     return host, *host.open(0)
 
 

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncrl
-from asyncrl.cluster.mail import Node
-from asyncrl.cluster.sources import gather_code
-from asyncrl.cluster.spread import cpus_for, spread
-from asyncrl.run.context import Context
+from asyncrl.collection.cluster.messages import Node
+from asyncrl.collection.cluster.sources import gather_code
+from asyncrl.collection.cluster.spread import cpus_for, spread
+from asyncrl.context import Context
 from tests.harness import ROOT, env, eventually, lacking, need
 from tests.ray_cluster import ADDRESS, Cluster, namespaces_work
 

@@ -9,16 +9,16 @@ from gymnasium import spaces as gym
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import asyncrl
-from asyncrl import checkpoints
 from asyncrl.algorithms import load_algorithm
 from asyncrl.config.validate import validate
 from asyncrl.envs.describe import describe_env
-from asyncrl.learner.arguments import copied, tensors_in
+from asyncrl.learner.fast.arguments import copied, tensors_in
 from asyncrl.learner.service import _trial_batch
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.rollout import Shapes
+from asyncrl.storage import checkpoints
 from tests.harness import need, read_lines
 
 NUMBERS, PICTURE = gym.Box(-1, 1, (3,)), gym.Box(0, 255, (4, 36, 36), "uint8")

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.run.ledger import Ledger
-from asyncrl.run.placement import share_envs
+from asyncrl.collection.ledger import Ledger
+from asyncrl.collection.placement import share_envs
 
 moves = st.lists(
     st.tuples(st.sampled_from(["work", "work", "work", "die", "learn", "learn"]), st.integers(0, 99)), max_size=300

@@ -9,11 +9,11 @@ import gymnasium
 import pytest
 
 from asyncrl import Config
-from asyncrl.process.pulse import Pulse
-from asyncrl.rollout.messages import StepTiming
-from asyncrl.run.context import Context
-from asyncrl.run.placement import place
-from asyncrl.worker.service import Worker
+from asyncrl.collection.placement import place
+from asyncrl.collection.worker.service import Worker
+from asyncrl.context import Context
+from asyncrl.envs.messages import StepTiming
+from asyncrl.process.heartbeat import Heartbeat
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_on_a_crowded_core_computing_is_not_taken_for_waiting(spend, waits):
     def make():
         return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: spend(0.01) or reward)
 
-    context, worker = Context.create(Config(env={"id": make, "count": 16}), 0), Worker(Pulse())
+    context, worker = Context.create(Config(env={"id": make, "count": 16}), 0), Worker(Heartbeat())
     worker.build(context.recipe, 0, context.seeds, 0)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl import checkpoints
 from asyncrl.policy.saved import read_tensors
+from asyncrl.storage import checkpoints
 from tests.harness import QUICK, Cli, env, read_lines
 from tests.test_cli import contents
 

@@ -10,11 +10,11 @@ from gymnasium import spaces
 import asyncrl
 from asyncrl import Config, extras
 from asyncrl.algorithms import load_algorithm
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.config.stored import to_yaml
 from asyncrl.errors import Phase
 from asyncrl.policy.saved import Policy
-from asyncrl.run.bottleneck import TimeSplit
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.telemetry.bottleneck import TimeSplit
 from tests.harness import QUICK, env, need
 from tests.test_spaces import BOX, checked
 

@@ -20,7 +20,7 @@ from asyncrl.errors import BadData
 from asyncrl.models.encoders import Encoder
 from asyncrl.models.tensors import to_tensor
 from asyncrl.rollout.data import Shapes, allocate, gather
-from asyncrl.rollout.messages import Seeds
+from asyncrl.seeds import Seeds
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 float_bounds = st.sampled_from([(-1, 1), (0.1, 0.3), (-np.inf, np.inf), (5, np.inf), (-np.inf, -2), (-3, 6e4), (2, 2)])

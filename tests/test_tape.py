@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncrl.learner.arguments import copied, tensors_in
-from asyncrl.learner.recorded import RecordedStep
+from asyncrl.learner.fast.arguments import copied, tensors_in
+from asyncrl.learner.fast.recorded import RecordedStep
 from asyncrl.models.tape import Tape
 from asyncrl.models.tensors import CPU
-from asyncrl.policy.decider import Decider
+from asyncrl.policy.runner import ModelRunner
 from tests.test_algorithms import build
 from tests.test_compile import ALGORITHMS, MIXED, first_step
 from tests.test_spaces import checked, trees
@@ -22,7 +22,7 @@ def assert_acts_alike(algorithm, observation_space, action_space):
     """With new observations, envs, weights and statistics at each call, and three kinds of call in turn."""
     model = algorithm.model.eval().requires_grad_(False)
     env, _ = checked(observation_space, action_space)
-    plain, taped = (Decider(model, CPU, taped=taped) for taped in (False, True))
+    plain, taped = (ModelRunner(model, CPU, taped=taped) for taped in (False, True))
     random = np.random.default_rng(0)
     observation_space.seed(0)
     for rows, greedy in [(1, False), (3, False), (3, True)] * 3:

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl import checkpoints
 from asyncrl.models.actor_critic import Inputs
 from asyncrl.policy.saved import read_tensors
+from asyncrl.storage import checkpoints
 from tests.envs import TruncationProbe
 from tests.harness import env, read_lines
 

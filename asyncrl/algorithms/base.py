@@ -16,7 +16,7 @@ from asyncrl.config import Config
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig
 from asyncrl.config.validate import validate_algo
 from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, Fault
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.base import Model
 from asyncrl.rollout import Rollout
@@ -83,24 +83,28 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         """Prove on a small blank batch that updates can run. The runtime then restores `state_dict()`."""
         self.update(rollout, 0)
 
+    def take_warnings(self) -> list[Fault]:
+        """What the user should be told about the data of the last update."""
+        return []
+
     def buffer_bytes(self) -> int:
         """The memory that any replay may grow to."""
         return 0
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], betas: tuple[float, float] = ADAM) -> Optimizer:
         """Each of its steps tells the supervisor that the learner is alive."""
-        return Optimizer(parameters, betas, float(self.settings.max_grad_norm), self._heartbeat)
+        return Optimizer(parameters, betas, self.settings.max_grad_norm, self._heartbeat)
 
     def scalar(self, value: float) -> Tensor:
         return torch.full((), value, device=self.device)
 
     def learning_rate(self, steps: int) -> float:
         left = max(0.0, 1 - steps / self.config.total_steps) if self.settings.lr_schedule == "linear" else 1.0
-        return float(self.settings.lr) * left
+        return self.settings.lr * left
 
 
 def steps_for_batch(batch: int, config: Config, least: int = 16) -> int:
-    return max(batch // int(config.env.count), least)
+    return max(batch // config.env.count, least)
 
 
 def load_algorithm(config: Config) -> tuple[type[Algorithm[Any, Any]], Config]:

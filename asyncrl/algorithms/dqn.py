@@ -40,7 +40,7 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
 
     @classmethod
     def build_model(cls, config: Config, spaces: Spaces) -> DuelingQ:
-        algo, envs = cast(DQNConfig, config.algo), int(config.env.count)
+        algo, envs = cast(DQNConfig, config.algo), config.env.count
         # A lone env can be neither end of the ladder: it must both explore and exploit.
         rungs = np.linspace(0, 1, envs) if envs > 1 else np.array([0.2])
         return DuelingQ(spaces, config.model, (algo.epsilon ** (1 + algo.epsilon_spread * rungs)).tolist())

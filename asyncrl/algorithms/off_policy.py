@@ -36,7 +36,7 @@ class OffPolicy(Algorithm[S, M]):
     """
 
     def setup(self) -> None:
-        batch = int(self.config.env.count) * int(self.settings.rollout_steps)
+        batch = self.config.env.count * self.settings.rollout_steps
         self._replay = self._new_replay(batch, self.settings.replay_size)
         self._owed = 0.0
         self._obs_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.spaces.obs_specs)
@@ -45,7 +45,7 @@ class OffPolicy(Algorithm[S, M]):
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
         if config.model.memory != "none":
             raise ConfigError("A replay of single steps cannot train model.memory. Use algo.name=ppo, impala or a2c.")
-        if config.algo.epochs not in ("auto", 1):
+        if not config.is_auto("algo.epochs") and config.algo.epochs != 1:
             raise ConfigError("An algorithm with a replay has no algo.epochs. Set algo.replay_ratio.")
         return super().defaults(config, spaces) | {
             "algo.rollout_steps": steps_for_batch(128, config, least=4),
@@ -64,8 +64,8 @@ class OffPolicy(Algorithm[S, M]):
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         self.scale_rewards.observe(rollout)
         self._store(rollout)
-        if self._replay.steps >= int(self.settings.learning_starts):
-            self._owed += rollout.rewards.numel() * float(self.settings.replay_ratio)
+        if self._replay.steps >= self.settings.learning_starts:
+            self._owed += rollout.rewards.numel() * self.settings.replay_ratio
         due, self._owed = divmod(self._owed, 1)
         metrics = self._learn(int(due), self.learning_rate(steps)) if due else None
         self.model.observe(rollout)
@@ -92,7 +92,7 @@ class OffPolicy(Algorithm[S, M]):
         self._replay.prioritize(places, self.first_priorities(places))
 
     def _learn(self, count: int, lr: float) -> Metrics:
-        size, results = int(self.settings.minibatch_size), []
+        size, results = self.settings.minibatch_size, []
         random = np.random.default_rng(int(torch.randint(2**62, ())))
         together = max(1, min(_DRAWN_TOGETHER, _DRAWN_BYTES // (size * self._obs_bytes)))
         self.train()

@@ -41,7 +41,7 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
         algo, lr = self.settings, self.learning_rate(steps)
         self.model.train()
         self.scale_rewards.observe(rollout)
-        groups = column_groups(rollout, int(algo.minibatch_size), int(algo.epochs))
+        groups = column_groups(rollout, algo.minibatch_size, algo.epochs)
         metrics = averaged([self.step(self.scalar(lr), group) for group in groups])
         self.model.eval().observe(rollout)
         return {**metrics, "lr": lr}
@@ -56,7 +56,7 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
             targets, advantages = self.estimate(scaled, values, next_values, log_ratios.exp())
         policy_loss = -(log_prob * advantages.flatten()).mean()
         value_loss = 0.5 * (values - targets).square().mean()
-        loss = policy_loss + algo.value_weight * value_loss - float(algo.entropy_weight) * entropy
+        loss = policy_loss + algo.value_weight * value_loss - algo.entropy_weight * entropy
         return {
             "policy_loss": policy_loss,
             "value_loss": value_loss,

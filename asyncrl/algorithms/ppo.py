@@ -75,8 +75,8 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
 
         model.train()
         targets, rate = (actions, start_log_prob, weighted, returns, *start), self.scalar(lr)
-        for _ in range(int(algo.epochs)):
-            last_epoch = [self.step(rate, *part) for part in minibatches(inputs, targets, int(algo.minibatch_size))]
+        for _ in range(algo.epochs):
+            last_epoch = [self.step(rate, *part) for part in minibatches(inputs, targets, algo.minibatch_size)]
         model.eval()
 
         with torch.no_grad():
@@ -124,7 +124,7 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         value_loss = torch.nn.functional.mse_loss(values, returns)
         loss = torch.add(policy_loss, value_loss, alpha=algo.value_weight)
         if algo.entropy_weight:
-            loss = torch.sub(loss, entropy, alpha=float(algo.entropy_weight))
+            loss = torch.sub(loss, entropy, alpha=algo.entropy_weight)
         return loss, {"log_ratio": log_ratio, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _adapt_kl_weight(self, kl: Tensor) -> dict[str, Tensor]:

@@ -14,10 +14,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a path or of an error
         sys.stdout.reconfigure(errors="backslashreplace")
 
+    from asyncrl.cli.client import Unreachable
     from asyncrl.cli.commands import commands
-    from asyncrl.display.text import printable
+    from asyncrl.cli.display.text import printable
     from asyncrl.errors import CheckpointError, ConfigError, RunFailed
-    from asyncrl.run.stored import Unreachable
 
     try:
         commands(prog_name="asyncrl", windows_expand_args=False)  # or a setting would be read as a file pattern

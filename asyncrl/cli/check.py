@@ -9,13 +9,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from asyncrl.cli.display import text
 from asyncrl.config.sources import Settings
 from asyncrl.config.validate import validate
-from asyncrl.display import text
+from asyncrl.context import Context
 from asyncrl.errors import ConfigError, RunFailed
-from asyncrl.rollout.messages import Findings
-from asyncrl.run import checking
-from asyncrl.run.context import Context
+from asyncrl.evaluation.check import handle as checking
+from asyncrl.evaluation.check.messages import Findings
 from asyncrl.units import duration, number, plural
 
 _SEEDING = {
@@ -56,19 +56,19 @@ def report(found: dict[str, Any]) -> str:
 
 def _examine_here(context: Context, steps: int) -> Findings:
     """With the terminal and no deadline, so that a debugger works."""
-    from asyncrl.process.pulse import Pulse
+    from asyncrl.evaluation.check.service import Checker
+    from asyncrl.process.heartbeat import Heartbeat
     from asyncrl.process.serve import fault_from
-    from asyncrl.worker.checker import Checker
 
     sys.path.append(str(Path.cwd()))
-    checker = Checker(Pulse())
+    checker = Checker(Heartbeat())
     try:
         findings = checker.examine(context.recipe, steps, checking.SECONDS)
         checker.close()
     except ConfigError:
         raise
     except Exception as error:
-        fault = replace(fault_from(error, *checker.pulse.read()[:2]), who="the env")
+        fault = replace(fault_from(error, *checker.heartbeat.read()[:2]), who="the env")
         raise RunFailed(fault.scrubbed(context.events.redact)) from None
     finally:
         with contextlib.suppress(Exception):  # a consequence of the first fault

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from asyncrl import api, checkpoints, extras
-from asyncrl.cli import control
-from asyncrl.display import text
+from asyncrl import api, extras
+from asyncrl.cli import client, control
+from asyncrl.cli.display import text
 from asyncrl.errors import ConfigError
-from asyncrl.run import stored
+from asyncrl.storage import checkpoints, layout
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings
@@ -80,10 +80,10 @@ def check(words: tuple[str, ...], steps: int, in_process: bool, as_json: bool) -
 def status(folder: Path | None, as_json: bool) -> None:
     """Show a run, live or ended. With no DIR, list the runs under ./runs."""
     if folder is not None:
-        found = stored.read_status(folder)
+        found = client.read_status(folder)
         return _result(json.dumps(found) if as_json else text.overview(found))
-    folders = sorted(path.parent for path in Path("runs").glob(f"**/{stored.RECORD}"))
-    statuses = [{**stored.read_status(path), "dir": str(path)} for path in folders]
+    folders = sorted(path.parent for path in Path("runs").glob(f"**/{layout.RECORD}"))
+    statuses = [{**client.read_status(path), "dir": str(path)} for path in folders]
     return _result(json.dumps(statuses) if as_json else text.listing(statuses))
 
 

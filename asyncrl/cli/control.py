@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
-from asyncrl.display import text
+from asyncrl.cli import client
+from asyncrl.cli.display import text
 from asyncrl.errors.frames import format_stack
-from asyncrl.run import stored
+from asyncrl.storage import layout
 
 _DIR = click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 _CHECKPOINT_TIMEOUT_S = 3600
@@ -20,28 +21,28 @@ _STOP_TIMEOUT_S = 30
 @_DIR
 def stacks(folder: Path) -> None:
     """Show where every process of a live run is, also one that is stuck in native code."""
-    click.echo(text.printable("\n".join(map(format_stack, stored.request(folder, "GET", "/stacks")["processes"]))))
+    click.echo(text.printable("\n".join(map(format_stack, client.request(folder, "GET", "/stacks")["processes"]))))
 
 
 @click.command()
 @_DIR
 def pause(folder: Path) -> None:
     """Start no new rollout or update. The envs stay alive."""
-    click.echo(stored.request(folder, "POST", "/pause")["state"])
+    click.echo(client.request(folder, "POST", "/pause")["state"])
 
 
 @click.command()
 @_DIR
 def unpause(folder: Path) -> None:
     """Go on after a pause."""
-    click.echo(stored.request(folder, "POST", "/unpause")["state"])
+    click.echo(client.request(folder, "POST", "/unpause")["state"])
 
 
 @click.command()
 @_DIR
 def checkpoint(folder: Path) -> None:
     """Write a checkpoint now, and print its path."""
-    click.echo(stored.request(folder, "POST", "/checkpoint", timeout_s=_CHECKPOINT_TIMEOUT_S)["path"])
+    click.echo(client.request(folder, "POST", "/checkpoint", timeout_s=_CHECKPOINT_TIMEOUT_S)["path"])
 
 
 @click.command("set")
@@ -57,20 +58,20 @@ def change(folder: Path, words: tuple[str, ...]) -> None:
     from asyncrl.config.sources import split_word
 
     values = {key: x if isinstance(x, int | float | None) else str(x) for key, x in map(split_word, words)}
-    click.echo(" ".join(f"{key}={value}" for key, value in stored.request(folder, "PATCH", "/config", values).items()))
+    click.echo(" ".join(f"{key}={value}" for key, value in client.request(folder, "PATCH", "/config", values).items()))
 
 
 @click.command()
 @_DIR
 def stop(folder: Path) -> None:
     """Checkpoint and end a live run, and wait until it has ended."""
-    stored.request(folder, "POST", "/stop")
+    client.request(folder, "POST", "/stop")
     give_up = time.monotonic() + _STOP_TIMEOUT_S
-    while stored.is_live(folder) and (folder / stored.HTTP).exists():
+    while layout.is_live(folder) and (folder / layout.HTTP).exists():
         if time.monotonic() > give_up:
-            raise stored.Unreachable(f"The run in {folder} has not ended after {_STOP_TIMEOUT_S} s.")
+            raise client.Unreachable(f"The run in {folder} has not ended after {_STOP_TIMEOUT_S} s.")
         time.sleep(0.05)
-    status = stored.read_status(folder)
+    status = client.read_status(folder)
     click.echo(f"{status['state']} at step {status['steps']:,}")
 
 

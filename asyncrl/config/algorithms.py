@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from asyncrl.config.fields import Auto, Code, Count, Fraction, Positive, Section, Weight, Whole
+from asyncrl.config.fields import AUTO, Auto, Code, Count, Fraction, Positive, Section, Weight, Whole
 
 #: Networks compute in float32.
 Coefficient = Annotated[Weight, Field(le=1e35)]
@@ -24,21 +24,21 @@ class AlgoConfig(Section):
     name: Annotated[Code, AfterValidator(_known)] = Field(
         default="ppo", description="`ppo`, `impala`, `a2c`, `dqn`, `sac`, or `path/to/file.py:Class` (provisional)."
     )
-    rollout_steps: Count | Auto = Field(default="auto", description="Steps per env; a batch is `env.count` times this.")
-    epochs: Count | Auto = Field(default="auto", description="Passes over each batch. With a replay, only 1.")
-    minibatch_size: Count | Auto = Field(default="auto", description="Steps per gradient step; need divide nothing.")
-    lr: Coefficient | Auto = Field(default="auto", description="The learning rate at the start.")
+    rollout_steps: Count | Auto = Field(default=AUTO, description="Steps per env; a batch is `env.count` times this.")
+    epochs: Count | Auto = Field(default=AUTO, description="Passes over each batch. With a replay, only 1.")
+    minibatch_size: Count | Auto = Field(default=AUTO, description="Steps per gradient step; need divide nothing.")
+    lr: Coefficient | Auto = Field(default=AUTO, description="The learning rate at the start.")
     lr_schedule: Literal["linear", "constant"] = Field(default="linear", description="`linear` is 0 at `total_steps`.")
     gamma: Fraction = Field(default=0.99, description="The discount.")
-    max_grad_norm: Positive | Auto = Field(default="auto", description="Gradients are scaled down to this norm.")
+    max_grad_norm: Positive | Auto = Field(default=AUTO, description="Gradients are scaled down to this norm.")
     normalize_rewards: bool = Field(default=True, description="Divide rewards by the spread of the discounted return.")
     max_policy_lag: Annotated[Whole, Field(le=64)] | Auto = Field(
-        default="auto", description="Batches by which collection may run ahead of learning; 0 is synchronous."
+        default=AUTO, description="Batches by which collection may run ahead of learning; 0 is synchronous."
     )
 
 
 class ActorCriticConfig(AlgoConfig):
-    entropy_weight: Coefficient | Auto = Field(default="auto", description="The weight of the entropy bonus.")
+    entropy_weight: Coefficient | Auto = Field(default=AUTO, description="The weight of the entropy bonus.")
     value_weight: Weight = Field(default=0.5, description="The weight of the value loss.")
 
 
@@ -58,10 +58,10 @@ class ImpalaConfig(ActorCriticConfig):
 
 
 class ReplayConfig(AlgoConfig):
-    replay_ratio: Positive | Auto = Field(default="auto", description="Gradient steps per env step.")
+    replay_ratio: Positive | Auto = Field(default=AUTO, description="Gradient steps per env step.")
     replay_size: Annotated[Count, Field(ge=100)] = Field(default=1_000_000, description="Steps that the replay holds.")
     replay_memory_mb: Positive = Field(default=8000, description="It holds fewer if they would take more than this.")
-    learning_starts: Whole | Auto = Field(default="auto", description="Steps in the replay before any gradient step.")
+    learning_starts: Whole | Auto = Field(default=AUTO, description="Steps in the replay before any gradient step.")
     n_steps: Annotated[Count, Field(le=100)] = Field(default=3, description="Rewards summed before bootstrapping.")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Never
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -14,7 +14,14 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
-Auto = Literal["auto"]
+if TYPE_CHECKING:
+    # Start-up replaces every `auto`, so the code after it sees plain values. Before that, ask `Config.is_auto`.
+    Auto = Never
+else:
+    Auto = Literal["auto"]
+#: The default of a field that may be `Auto`.
+AUTO: Any = "auto"
+
 Code = str | Callable[..., Any]
 Number = Annotated[float, BeforeValidator(_no_bool)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]

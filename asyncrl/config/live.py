@@ -17,6 +17,7 @@ LIVE_KEYS = (
     "workers.start_timeout_s",
     "workers.reset_timeout_s",
     "workers.step_timeout_s",
+    "workers.outage_timeout_s",
     "workers.max_restarts",
     "workers.max_memory_mb",
     "learner.timeout_s",

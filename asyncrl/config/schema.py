@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, PPOConfig, settings_for
-from asyncrl.config.fields import Auto, Code, Count, Number, Positive, Section, Weight, Whole
+from asyncrl.config.fields import AUTO, Auto, Code, Count, Number, Positive, Section, Weight, Whole
 
 MOST_ENVS = 65_536
 MOST_WORKERS = 1024
@@ -47,7 +47,7 @@ class EnvConfig(Section):
         default=[], description="Wrappers, innermost first. Each is a callable, or `{id: callable, kwargs: {...}}`."
     )
     count: Annotated[Count, Field(le=MOST_ENVS)] | Auto = Field(
-        default="auto", description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
+        default=AUTO, description="Training envs alive at once. `auto` is 16, or `workers.count` if that is more."
     )
     max_episode_steps: Count | None = Field(
         default=None, description="Truncate episodes here. It replaces a registered id's limit."
@@ -57,20 +57,23 @@ class EnvConfig(Section):
 
 class WorkersConfig(Section):
     count: Annotated[Count, Field(le=MOST_WORKERS)] | Auto = Field(
-        default="auto", description="Env processes. `auto` follows the measured step time and the cores."
+        default=AUTO, description="Env processes. `auto` follows the measured step time and the cores."
     )
-    inference: Literal["auto", "local", "central"] = Field(
-        default="auto", description="Where the policy runs: a copy in each worker, or one batching server."
+    inference: Literal["local", "central"] | Auto = Field(
+        default=AUTO, description="Where the policy runs: a copy in each worker, or one batching server."
     )
     start_timeout_s: Positive = Field(default=600, description="Deadline for building one env.")
     reset_timeout_s: Positive = Field(default=300, description="Deadline for one `reset`.")
     step_timeout_s: Positive = Field(default=60, description="Deadline for one `step`.")
-    max_restarts: Whole = Field(
-        default=10, description="Per worker within the window; 0 ends the run at the first fault."
+    outage_timeout_s: Positive = Field(
+        default=1800, description="How long envs that once worked may all stay down before the run fails."
+    )
+    max_restarts: Whole | None = Field(
+        default=None, description="Per worker within the window. Null is no limit; 0 ends the run at the first fault."
     )
     restart_window_s: Positive = Field(default=300, description="The window for `max_restarts`.")
     restart_backoff_s: Weight = Field(
-        default=5, description="The wait after a second fault in a row, for a server to come back. A third is fatal."
+        default=10, description="The longest pause between tries to rebuild an env that is down; at most 30 counts."
     )
     max_memory_mb: Positive | None = Field(
         default=None, description="Recycle a worker that holds more, counting the processes that it started."
@@ -79,7 +82,7 @@ class WorkersConfig(Section):
 
 class ModelConfig(Section):
     hidden: list[Count] = Field(default=[64, 64], description="Layer widths of each network after the encoder.")
-    activation: Literal["auto", "tanh", "relu"] = Field(default="auto", description="The activation of those layers.")
+    activation: Literal["tanh", "relu"] | Auto = Field(default=AUTO, description="The activation of those layers.")
     memory: Literal["none", "lstm", "gru"] = Field(
         default="none", description="A recurrent layer before actor and critic."
     )
@@ -95,7 +98,7 @@ class ModelConfig(Section):
 
 class LearnerConfig(Section):
     device: str = Field(
-        default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
+        default=AUTO, pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."
     )
     compile: bool | Literal["background"] = Field(
         default="background",
@@ -122,7 +125,7 @@ class EvalConfig(Section):
 
 
 class HttpConfig(Section):
-    enabled: bool | Auto = Field(default="auto", description="`auto` is on for `asyncrl run`, and off from Python.")
+    enabled: bool | Auto = Field(default=AUTO, description="`auto` is on for `asyncrl run`, and off from Python.")
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: Annotated[Whole, Field(le=65535)] = Field(default=0, description="0 takes a free one.")
 
@@ -165,7 +168,7 @@ class Config(Section):
         default=None, description="End at this mean of the last 100 episodes, once every env has finished one."
     )
     stall_timeout_s: Positive | Auto = Field(
-        default="auto",
+        default=AUTO,
         description="Fail when nothing at all moves for this long. `auto` is the longest deadline plus 60.",
     )
     seed: Whole | None = Field(default=None, description="Drawn and recorded when null.")
@@ -180,7 +183,7 @@ class Config(Section):
     def _fit_together(self) -> Self:
         problems = []
         envs, workers = self.env.count, self.workers.count
-        if envs != "auto" and workers != "auto" and workers > envs:
+        if not self.is_auto("env.count") and not self.is_auto("workers.count") and workers > envs:
             problems.append(f"workers.count ({workers}) is more than env.count ({envs}), and each worker needs an env")
         if self.deterministic and self.workers.inference == "central":
             problems.append("deterministic needs workers.inference=local, as central batches depend on timing")
@@ -205,6 +208,9 @@ class Config(Section):
             value = getattr(value, name)
         return value
 
+    def is_auto(self, key: str) -> bool:
+        return bool(self.get(key) == AUTO)
+
     def updated(self, values: dict[str, Any]) -> Self:
         """A copy with dotted keys set to values that are known to be valid."""
         config = self
@@ -216,4 +222,4 @@ class Config(Section):
 
     def filled(self, defaults: dict[str, Any]) -> Self:
         """A copy in which those of the dotted keys that are `auto` take the given values."""
-        return self.updated({key: value for key, value in defaults.items() if self.get(key) == "auto"})
+        return self.updated({key: value for key, value in defaults.items() if self.is_auto(key)})

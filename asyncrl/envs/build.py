@@ -18,7 +18,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from asyncrl import references
 from asyncrl.envs.vector import Single, Vector
 from asyncrl.errors import BadData, ConfigError
-from asyncrl.rollout.messages import EnvRecipe
+from asyncrl.recipe import EnvRecipe
 
 OLD_API = (
     "If it was written for the old gym API, port it to Gymnasium (reset(seed=, options=) returns observation and "

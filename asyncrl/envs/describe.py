@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Spaces, Tree, compact
+from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Description, Spaces, Tree, compact
 from asyncrl.errors import ConfigError
-from asyncrl.rollout.messages import Description
 
 
 def describe_env(env: Any, obs: Any, info: Any) -> Spaces:

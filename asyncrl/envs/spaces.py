@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncrl.rollout.data import Array, ArraySpec
-from asyncrl.rollout.messages import Description
 
 TEXT_WORDS = 32
 TEXT_VOCABULARY = 2048
+#: An env's spaces as plain data. `Spaces` interprets it.
+Description = dict[str, Any]
 Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text"]
 
 

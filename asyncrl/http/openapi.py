@@ -9,9 +9,9 @@ from typing import Any
 from aiohttp import web
 
 from asyncrl.config.live import LIVE_KEYS
-from asyncrl.run.history import FIELDS
 from asyncrl.run.run import Run
 from asyncrl.run.status import STATES
+from asyncrl.telemetry.history import FIELDS
 
 Schema = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""The learner process."""
+"""The learner. `handle` is the supervisor's side, and `service` runs in the learner's process."""

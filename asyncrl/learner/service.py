@@ -16,25 +16,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from asyncrl import checkpoints
 from asyncrl.algorithms import Algorithm, load_algorithm
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.config import Config
 from asyncrl.config.sources import from_text
-from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
-from asyncrl.learner.stepper import Stepper, wants_stepper
+from asyncrl.learner.fast.stepper import Stepper, wants_stepper
+from asyncrl.learner.messages import Prepared, Updated
+from asyncrl.learner.progress import Progress
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
-from asyncrl.process.pulse import Pulse
+from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment, keep_freed_memory, memory_limit
 from asyncrl.rollout import Rollout, Shapes
 from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.rollout.data import Array, allocate, gather
-from asyncrl.rollout.messages import Description, Prepared, Seeds, Updated
-from asyncrl.rollout.progress import Progress
+from asyncrl.seeds import Seeds
+from asyncrl.storage import checkpoints
+from asyncrl.storage.checkpoints import Checkpoint
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
@@ -43,8 +44,8 @@ _LARGEST_TRIAL = 4096
 
 
 class Learner(Service):
-    def __init__(self, pulse: Pulse) -> None:
-        super().__init__(pulse)
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        super().__init__(heartbeat)
         # A scheduler signals every process of a job, and this one has the last checkpoint to write.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
@@ -56,7 +57,7 @@ class Learner(Service):
         self, config: Config, description: Description, seeds: Seeds, cores: int, path: Path | None
     ) -> Prepared:
         """Build the algorithm, restore it from `path` if there is one, and prove it with an update that is undone."""
-        self.pulse.enter(Phase.MODEL)
+        self.heartbeat.enter(Phase.MODEL)
         self._spaces = spaces = Spaces(description)
         checkpoint = checkpoints.read(path) if path else None
         if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
@@ -72,7 +73,7 @@ class Learner(Service):
         if config.deterministic and self._device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        heartbeat = partial(self.pulse.proceed, Phase.UPDATE)
+        heartbeat = partial(self.heartbeat.proceed, Phase.UPDATE)
         self._algorithm = kind(config, spaces, model.to(self._device), heartbeat).eval()
         set_precision(self._algorithm, config.learner.precision)
         trained = sum(parameter.numel() for parameter in self._algorithm.parameters() if parameter.requires_grad)
@@ -80,7 +81,7 @@ class Learner(Service):
         torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
         self._check_memory()
         self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
-        self._finished = np.zeros(int(config.env.count), bool)
+        self._finished = np.zeros(config.env.count, bool)
         if checkpoint:
             _restore(self._algorithm, config, checkpoint)
         self._before: dict[str, torch.Tensor] = {}
@@ -94,7 +95,7 @@ class Learner(Service):
             weights,
             len(config.log.info_keys),
         )
-        self.pulse.enter(Phase.UPDATE)
+        self.heartbeat.enter(Phase.UPDATE)
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
         self._undo()
         self._stepper = None
@@ -116,7 +117,7 @@ class Learner(Service):
         algorithm.settings = algorithm.config.algo
 
     def update(self, columns: list[int]) -> Updated:
-        self.pulse.proceed(Phase.UPDATE)
+        self.heartbeat.proceed(Phase.UPDATE)
         batch = gather(self._arena.rollouts, columns)
         lags = self._arena.weights.latest - batch.versions
         try:
@@ -135,16 +136,19 @@ class Learner(Service):
             return Updated(self._progress, self._arena.weights.latest, {}, fault)
         self._remember(state)
         self._count(batch, updated=learned is not None)
+        warnings = self._algorithm.take_warnings()
         if learned is None:
-            return Updated(self._progress, self._arena.weights.latest, {})
+            return Updated(self._progress, self._arena.weights.latest, {}, warnings=warnings)
         metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
         metrics |= {f"info/{key}": fmean(values) for key, values in self._progress.infos.items()}
         news = self._stepper.take_news() if self._stepper else []
-        return Updated(self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news)
+        return Updated(
+            self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news, warnings=warnings
+        )
 
     def save(self, folder: Path, name: str | None, keep: int, meta: dict[str, Any]) -> tuple[Path, Progress] | Fault:
         """Write a checkpoint under `name`, or else as the next periodic one."""
-        self.pulse.enter(Phase.SAVE)
+        self.heartbeat.enter(Phase.SAVE)
         state = io.BytesIO()
         torch.save({key: tensor.cpu() for key, tensor in self._before.items()}, state)
         path = folder / name if name else checkpoints.path_for(folder, self._progress.steps)
@@ -232,9 +236,9 @@ def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpo
 
 def _trial_batch(config: Config, spaces: Spaces, shapes: Shapes) -> Rollout[Array]:
     """About one minibatch of blank steps, with a truncation in it, so that every path of an update runs."""
-    size = min(int(config.algo.minibatch_size), _LARGEST_TRIAL)
-    steps = min(int(config.algo.rollout_steps), size)
-    columns = min(size // steps, int(config.env.count))
+    size = min(config.algo.minibatch_size, _LARGEST_TRIAL)
+    steps = min(config.algo.rollout_steps, size)
+    columns = min(size // steps, config.env.count)
     store = allocate(shapes, steps, columns)
     for obs, final, blank in zip(store.obs, store.final_obs, spaces.new_rows(1), strict=True):
         obs[:], final[:] = blank, blank

@@ -10,7 +10,7 @@ from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.tensors import CPU
-from asyncrl.policy.decider import Decider
+from asyncrl.policy.runner import ModelRunner
 from asyncrl.rollout.data import Array
 from asyncrl.rollout.weights import WeightBoard
 
@@ -24,7 +24,7 @@ class Actor:
         kind, config = load_algorithm(config)
         self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
         self._tensors = self._model.state_dict()
-        self._board, self._decide = board, Decider(self._model, device, taped=config.built_in)
+        self._board, self._run_model = board, ModelRunner(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)
         self._noise, self._used = torch.empty(0).numpy(), 0
         self._version, self._pinned = 0, False
@@ -45,7 +45,7 @@ class Actor:
             self._noise = self._model.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
             start, end = 0, len(state)
         self._used = end
-        actions, behaviour, memory = self._decide(obs, state, envs, self._noise[start:end])
+        actions, behaviour, memory = self._run_model(obs, state, envs, self._noise[start:end])
         return actions, behaviour, memory, self._version
 
     def _load(self, weights: Mapping[str, Array]) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from asyncrl.algorithms import load_algorithm
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.config.algorithms import BUILT_IN
 from asyncrl.config.sources import from_text
 from asyncrl.config.validate import validate
@@ -21,8 +20,9 @@ from asyncrl.envs.observations import Observations
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, CheckpointError
 from asyncrl.models.tensors import CPU
-from asyncrl.policy.decider import Decider
+from asyncrl.policy.runner import ModelRunner
 from asyncrl.rollout.data import Array
+from asyncrl.storage.checkpoints import Checkpoint
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
@@ -63,14 +63,14 @@ class Policy:
         env = {"id": "unused", "count": saved["env"]["count"]}
         kind, config = load_algorithm(validate({"env": env, "algo": algo, "model": model}))
         # Where envs explore differently, it samples as the middle one does.
-        self._as_env = np.array([int(config.env.count) // 2])
+        self._as_env = np.array([config.env.count // 2])
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]), CPU:  # the caller's random stream and default device are not ours
             self.model = kind.build_model(config, self.spaces).float().eval().requires_grad_(False)
         tensors = read_tensors(checkpoint).items()
         self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
-        self._rows, self._decide = self.spaces.new_rows(1), Decider(self.model, CPU, taped=config.built_in)
+        self._rows, self._run_model = self.spaces.new_rows(1), ModelRunner(self.model, CPU, taped=config.built_in)
         self._generator, self._turn = torch.Generator(), _Turn()
         self._generator.seed()
         self.reset()
@@ -108,5 +108,5 @@ class Policy:
         if self.model.state_size:
             self._state[0, -1] = float(reward)
         noise = self.model.noise(1, self._generator).numpy() if sample else None
-        actions, _, self._state = self._decide(rows, self._state, self._as_env, noise)
+        actions, _, self._state = self._run_model(rows, self._state, self._as_env, noise)
         return self._decode(actions)[0]

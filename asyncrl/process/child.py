@@ -12,20 +12,23 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, Generic, ParamSpec, cast
 
 import cloudpickle
 import psutil
+from typing_extensions import TypeVar
 
 from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
+from asyncrl.process.heartbeat import INTERRUPT, Heartbeat
 from asyncrl.process.output import Output
-from asyncrl.process.pulse import INTERRUPT, Pulse
 from asyncrl.process.serve import invoke
 from asyncrl.process.timing import Deadline, StillTimer
 
+P = ParamSpec("P")
+S = TypeVar("S", default=Any)
 T = TypeVar("T")
 TICK_S = 0.1
 _STACK_WAIT_S = 0.25
@@ -54,7 +57,7 @@ class Role:
 @dataclass(frozen=True)
 class Launched:
     process: system.Process
-    pulse: Pulse
+    heartbeat: Heartbeat
     channel: socket.socket
     stacks: socket.socket
 
@@ -78,15 +81,29 @@ class _Stream(asyncio.Protocol):
             self.closed.set_result(None)
 
 
-class Child(Executor):
+class _MethodNames:
+    """Stands for a child's service in the supervisor, which must not import it. Each attribute is its own name."""
+
+    def __getattr__(self, name: str) -> str:
+        return name
+
+
+class Child(Executor, Generic[S]):
     """An executor over one process. Calls run there in order, and under the role's deadlines.
 
     Unlike a thread, the process can be killed when it is stuck. Use a child from its own event loop only.
     """
 
     def __init__(self, role: Role, launched: Launched, output: Output, threads: Executor) -> None:
-        self.role, self.process, self.pulse, self.pid = role, launched.process, launched.pulse, launched.process.pid
+        self.role, self.process, self.heartbeat, self.pid = (
+            role,
+            launched.process,
+            launched.heartbeat,
+            launched.process.pid,
+        )
         self._launched, self._output, self._threads = launched, output, threads
+        #: For naming a method in `call`, so that its arguments and its result are type-checked.
+        self.service = cast(S, _MethodNames())
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[Fault] = self._loop.create_future()
         self._dismissed: asyncio.Future[Fault] = self._loop.create_future()
@@ -120,12 +137,13 @@ class Child(Executor):
             self._transports[0].write(request)
         return future
 
-    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        return self._loop.run_in_executor(self, invoke, method, *args)
+    def call(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Run a method of `self.service` in the child."""
+        return self._loop.run_in_executor(self, partial(invoke, cast(str, method), *args, **kwargs))
 
     def interrupt(self) -> None:
         """Ask the child to drop the calls made so far, at its next safe point. They return None."""
-        self.pulse.cells[INTERRUPT] = 1
+        self.heartbeat.cells[INTERRUPT] = 1
         self._interrupted = True
 
     @property
@@ -157,7 +175,7 @@ class Child(Executor):
         async with self._asking:
             if (stopped := self.process.is_stopped()) and not wake:
                 return "", "It is stopped, by SIGSTOP or a debugger."
-            if not self.pulse.read().beats or self._transports[1].is_closing():
+            if not self.heartbeat.read().beats or self._transports[1].is_closing():
                 return "", "It has no stack to show: it is starting or has ended."
             self._dump.clear()
             if not stopped:
@@ -170,7 +188,7 @@ class Child(Executor):
             return where, stack or "It did not answer the request for its stack."
 
     async def _overdue(self, action: str, advice: str, *, final: bool) -> Fault:
-        phase, env, _ = self.pulse.read()
+        phase, env, _ = self.heartbeat.read()
         detail = "its process was stopped, by SIGSTOP or a debugger" if self.process.is_stopped() else ""
         where, stack = await self.locate(wake=final) if final or not detail else ("", "")
         stack = stack if where or not detail else ""  # stopped outside the user's code, it has nothing to show
@@ -195,7 +213,7 @@ class Child(Executor):
         self._lose(self.attribute(Fault("crash", "was ended by the supervisor")))
         await self._loop.run_in_executor(self._threads, self.process.kill)
         await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # its last words
-        self.pulse.freeze()
+        self.heartbeat.freeze()
         channel, stacks, pipe = self._transports
         channel.abort()
         stacks.abort()
@@ -223,7 +241,7 @@ class Child(Executor):
         warned_of = None
         # Poll as well as listen: a fork of the child keeps the channel open after the child has died.
         while not self._channel.closed.done() and self.process.poll() is None:
-            reading = self.pulse.read()
+            reading = self.heartbeat.read()
             deadline = self.role.deadline(reading.phase)
             still_s = self.timer.sample(self._loop.time(), reading if self.busy else None)
             if still_s >= deadline.seconds:
@@ -243,7 +261,7 @@ class Child(Executor):
             await asyncio.sleep(0.01)
         if code in (-signal.SIGTERM, -signal.SIGINT):  # if the whole job was signalled, this is no fault
             await asyncio.sleep(3 * TICK_S)
-        phase, env, _ = self.pulse.read()
+        phase, env, _ = self.heartbeat.read()
         where, stack = await self._read_dump()
         action, advice = ("closed its pipe to the supervisor", "") if code is None else self.process.describe_exit(code)
         fault = Fault("crash", action, phase=phase, env=env, where=where, traceback=stack, advice=advice)

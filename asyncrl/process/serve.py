@@ -15,14 +15,14 @@ from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase, RunFai
 from asyncrl.errors.frames import describe_exception, dump_coroutine, dump_threads
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
-from asyncrl.process.pulse import INTERRUPT, Interrupted, Pulse
+from asyncrl.process.heartbeat import INTERRUPT, Heartbeat, Interrupted
 
 
 class Service:
     """What a child offers. The supervisor calls its methods by name."""
 
-    def __init__(self, pulse: Pulse) -> None:
-        self.pulse = pulse
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
 
     def idle(self, channel: socket.socket) -> None:
         """Do background work, if there is any, until the next call arrives on `channel`."""
@@ -34,8 +34,8 @@ class Service:
 _service: Service
 
 
-def invoke(method: str, *args: Any) -> Any:
-    return getattr(_service, method)(*args)
+def invoke(method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_service, method)(*args, **kwargs)
 
 
 def main(service_name: str, heart: bytes) -> None:
@@ -43,23 +43,23 @@ def main(service_name: str, heart: bytes) -> None:
     channel, stacks = system.settle()
     for end in (channel, stacks):
         end.setblocking(True)
-    pulse = Pulse(pickle.loads(heart).map())
-    _offer_stacks(stacks, pulse)
-    pulse.enter(Phase.BOOT)
+    heartbeat = Heartbeat(pickle.loads(heart).map())
+    _offer_stacks(stacks, heartbeat)
+    heartbeat.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
     gc.disable()  # imports make objects that last, and searching them for cycles takes a fifth of the start-up
-    _service = service = getattr(importlib.import_module(module), name)(pulse)
+    _service = service = getattr(importlib.import_module(module), name)(heartbeat)
     gc.freeze()
     gc.enable()
     unframer, pid = Unframer(), os.getpid()
-    pulse.enter(Phase.IDLE)
+    heartbeat.enter(Phase.IDLE)
     with contextlib.suppress(ConnectionError):
         while data := channel.recv(1 << 16):
             for request in unframer.feed(data):
                 reply = _answer(service, request)
                 if os.getpid() != pid:  # the user's code forked, and the copy fell out of it
                     os._exit(1)
-                pulse.enter(Phase.IDLE)
+                heartbeat.enter(Phase.IDLE)
                 channel.sendall(frame(reply))
             service.idle(channel)
 
@@ -68,12 +68,12 @@ def _answer(service: Service, request: bytes) -> bytes:
     try:
         call, resumes = pickle.loads(request)
         if resumes:
-            service.pulse.cells[INTERRUPT] = 0
+            service.heartbeat.cells[INTERRUPT] = 0
         return pickle.dumps((call(), None))
     except Interrupted:
         return pickle.dumps((None, None))
     except BaseException as error:  # sys.exit() in an env is a fault like any other
-        phase, env, _ = service.pulse.read()
+        phase, env, _ = service.heartbeat.read()
         return pickle.dumps((None, fault_from(error, phase, env)))
 
 
@@ -98,12 +98,12 @@ def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fa
     return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
 
 
-def _offer_stacks(line: socket.socket, pulse: Pulse) -> None:
+def _offer_stacks(line: socket.socket, heartbeat: Heartbeat) -> None:
     """Send every thread's stack on `line` whenever a byte arrives on it."""
 
     def answer() -> None:
         for _ in requests:
-            awaiting = pulse.awaiting
+            awaiting = heartbeat.awaiting
             dump = dump_threads() + ("" if getattr(awaiting, "cr_running", True) else dump_coroutine(awaiting))
             with contextlib.suppress(OSError):
                 line.sendall(dump.encode("ascii", "backslashreplace"))

@@ -8,9 +8,9 @@ import sys
 import psutil
 
 if sys.platform == "win32":
-    from asyncrl.process.windows import host, inside, launch
+    from asyncrl.process.windows import inside, launch, machine
 else:
-    from asyncrl.process.posix import host, inside, launch
+    from asyncrl.process.posix import inside, launch, machine
 
 # Starting children, and ending them with all that they started.
 Launcher = launch.Launcher
@@ -25,14 +25,14 @@ run_until_readable = inside.run_until_readable
 keep_freed_memory = inside.keep_freed_memory
 
 # In any process.
-Segment = host.Segment
-try_lock = host.try_lock
-free_descriptors = host.free_descriptors
-quote = host.quote
+Segment = machine.Segment
+try_lock = machine.try_lock
+free_descriptors = machine.free_descriptors
+quote = machine.quote
 
 # For a program that owns its process, as the command line does.
-stop_signals = host.stop_signals
-run_main = host.run_main
+stop_signals = machine.stop_signals
+run_main = machine.run_main
 
 
 def memory_limit() -> int:

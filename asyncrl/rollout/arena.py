@@ -9,7 +9,7 @@ from mmap import mmap
 import numpy as np
 
 from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate
-from asyncrl.rollout.desk import Desk
+from asyncrl.rollout.inference_buffers import InferenceBuffers
 from asyncrl.rollout.weights import WeightBoard
 
 _ALIGNMENT = 64
@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 class Arena:
     rollouts: Rollout[Array]
     weights: WeightBoard
-    desk: Desk
+    buffers: InferenceBuffers
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ArenaPlan:
         return Arena(
             allocate(self.shapes, self.steps, self.columns, new),
             WeightBoard(self.shapes.weights, self.versions, new),
-            Desk(self.shapes, self.envs, new),
+            InferenceBuffers(self.shapes, self.envs, new),
         )
 
 

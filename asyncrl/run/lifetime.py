@@ -7,14 +7,13 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from asyncrl import checkpoints
 from asyncrl.errors import Fault, RunFailed
+from asyncrl.evaluation.best import CANDIDATE
 from asyncrl.process.serve import first_error, first_fault
 from asyncrl.process.system import quote
-from asyncrl.run import stored
-from asyncrl.run.best import CANDIDATE
 from asyncrl.run.status import snapshot
 from asyncrl.run.training import Finished, Training
+from asyncrl.storage import checkpoints, layout
 
 #: How long the learner and the envs get to save and close, once the run has been told to stop.
 STOP_TIMEOUT_S = 5.0
@@ -55,7 +54,7 @@ class Lifetime:
         """Drive the run from start to end. Whatever happens, everything is reaped and the outcome is recorded."""
         flusher = asyncio.create_task(self._flush_regularly())
         try:
-            async with self._context.nursery:
+            async with self._context.children:
                 await self._train()
                 await self._wind_down()
         except Exception as error:
@@ -87,7 +86,10 @@ class Lifetime:
         if self.error and self.error.kind == "stall":
             self._stop_asked.set()
         saving = asyncio.create_task(training.save_last())
-        chores = [saving, *(asyncio.create_task(seat.retire()) for seat in training.seats if seat is not learner)]
+        chores = [
+            saving,
+            *(asyncio.create_task(handle.retire()) for handle in training.handles if handle is not learner),
+        ]
         everything = asyncio.create_task(asyncio.wait(chores))
         patience = asyncio.create_task(self._run_out_of_patience())
         await asyncio.wait([everything, patience], return_when=asyncio.FIRST_COMPLETED)
@@ -111,8 +113,8 @@ class Lifetime:
 
     async def _conclude(self) -> None:
         directory = self._directory
-        for seat in self._training.seats:
-            seat.state = "stopped"
+        for handle in self._training.handles:
+            handle.state = "stopped"
         self.ending = self.ending or "stopped"
         if self.error and self._training.learner.saved and not self.refused:
             resume = f"To continue from the last checkpoint: asyncrl run --resume --dir {quote(str(directory.path))}"
@@ -123,14 +125,14 @@ class Lifetime:
         self._context.events.emit(self.ending, **details, reason=self._reason, steps=status["steps"])
         await directory.flush()
         if not self.refused:
-            await directory.write_json(stored.SUMMARY, status)
-        for name in (stored.STATUS, stored.HTTP, f"{checkpoints.FOLDER}/{CANDIDATE}"):
+            await directory.write_json(layout.SUMMARY, status)
+        for name in (layout.STATUS, layout.HTTP, f"{checkpoints.FOLDER}/{CANDIDATE}"):
             await directory.remove(name)
         self._ended_at = ended_at
 
     async def _flush_regularly(self) -> None:
         while True:
-            await self._directory.write_json(stored.STATUS, self.snapshot(), sync=False)
+            await self._directory.write_json(layout.STATUS, self.snapshot(), sync=False)
             await self._directory.flush()
             await asyncio.sleep(_FLUSH_S)
 

@@ -9,15 +9,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from asyncrl.collection.placement import with_env_count
+from asyncrl.collection.pool import Pool
 from asyncrl.config.sources import Settings
+from asyncrl.context import Context
 from asyncrl.errors import CheckpointError, Fault, RunFailed
-from asyncrl.run.claim import Claim, claim
-from asyncrl.run.context import Context
-from asyncrl.run.directory import RunDirectory
-from asyncrl.run.placement import with_env_count
-from asyncrl.run.pool import Pool
 from asyncrl.run.run import Run
 from asyncrl.run.training import Training
+from asyncrl.storage.directory import RunDirectory
+from asyncrl.storage.locking import LockedDirectory, lock_directory
 
 FrontEnds = Callable[[Run], AbstractAsyncContextManager[object]]
 
@@ -31,18 +31,18 @@ async def open_run(
     pool_for: Callable[[Context], Pool],
 ) -> AsyncIterator[Run]:
     """Leaving the scope, also by cancellation, checkpoints the run and waits until everything is reaped."""
-    loop, claims, keep = asyncio.get_running_loop(), list[Claim](), False
+    loop, locked, keep = asyncio.get_running_loop(), list[LockedDirectory](), False
 
     def prepare() -> Context:
         try:
-            claims.append(claim(settings(), folder, resume=resume))
+            locked.append(lock_directory(settings(), folder, resume=resume))
         except CheckpointError as error:
             outcome = "Nothing in the directory was changed."
             raise RunFailed(Fault("disk", "cannot be resumed", str(error), outcome=outcome)) from None
-        return Context.create(with_env_count(claims[0].config), claims[0].invocation)
+        return Context.create(with_env_count(locked[0].config), locked[0].invocation)
 
     def release() -> None:
-        for taken in claims:
+        for taken in locked:
             if not keep:
                 taken.discard()
             taken.lock.close()
@@ -50,7 +50,7 @@ async def open_run(
     with ThreadPoolExecutor(1, "asyncrl-disk") as disk:
         try:
             context = await loop.run_in_executor(disk, prepare)
-            directory = RunDirectory(claims[0], context, disk)
+            directory = RunDirectory(locked[0], context, disk)
             await directory.open()
             run = Run(Training(context, directory, pool_for(context)))
             async with front_ends(run):

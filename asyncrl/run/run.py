@@ -13,11 +13,11 @@ from typing import Any
 from asyncrl.config import Config
 from asyncrl.config.live import changed
 from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
-from asyncrl.run import stored
-from asyncrl.run.events import Event
 from asyncrl.run.lifetime import Lifetime
 from asyncrl.run.status import ENDED
 from asyncrl.run.training import Training
+from asyncrl.storage import layout
+from asyncrl.telemetry.events import Event
 
 _EVENT_BACKLOG = 10_000
 
@@ -121,7 +121,7 @@ class Run:
             self._require_live()
         before, self._context.config = self.config, changed(self.config, values)
         for key in values:
-            self._directory.claim.replaced.setdefault(key, before.get(key))
+            self._directory.locked.replaced.setdefault(key, before.get(key))
         now = {key: self.config.get(key) for key in values}
         message = "; ".join(f"{key} was {before.get(key)} and is now {value}" for key, value in now.items())
         self._context.events.emit("config", f"{message}.", values=now)
@@ -132,7 +132,7 @@ class Run:
     async def restart_worker(self, number: int) -> None:
         """Have a worker closed and replaced. That is no fault, and spends none of its restarts."""
         self._require_live()
-        if not 0 <= number < len(workers := self._training.pool.glances()):
+        if not 0 <= number < len(workers := self._training.pool.child_statuses()):
             raise IndexError(f"There is no worker {number}.")
         if workers[number].state not in ("waiting", "collecting"):
             raise NotRunning(f"Worker {number} is {workers[number].state}.")
@@ -167,7 +167,7 @@ class Run:
     async def announce(self, url: str, token: str) -> None:
         """Tell the owner of the directory, and nobody else, how to reach the HTTP API."""
         self.url, self.token, self._training.serves_http = url, token, True
-        await self._directory.write_json(stored.HTTP, {"url": url, "token": token}, sync=False, mode=0o600)
+        await self._directory.write_json(layout.HTTP, {"url": url, "token": token}, sync=False, mode=0o600)
 
     def _set_paused(self, paused: bool) -> None:
         self._require_live()

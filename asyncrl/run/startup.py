@@ -7,22 +7,22 @@ from typing import Any
 
 import cloudpickle
 
+from asyncrl.collection.ledger import Ledger
+from asyncrl.collection.placement import share_envs
+from asyncrl.collection.pool import CollectionPlan, Pool
+from asyncrl.collection.slots import Slots
+from asyncrl.context import Context
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
+from asyncrl.learner.handle import LearnerHandle
 from asyncrl.process import system
 from asyncrl.rollout.arena import ArenaPlan
-from asyncrl.run.context import Context
-from asyncrl.run.learner import LearnerSeat
-from asyncrl.run.ledger import Ledger
-from asyncrl.run.placement import share_envs
-from asyncrl.run.pool import Orders, Pool
-from asyncrl.run.slots import Slots
 
 _LARGE_OBSERVATION = 1000
 
 
 class Startup:
-    def __init__(self, context: Context, pool: Pool, learner: LearnerSeat) -> None:
+    def __init__(self, context: Context, pool: Pool, learner: LearnerHandle) -> None:
         self._context, self._pool, self._learner = context, pool, learner
         self.chosen: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
@@ -32,7 +32,7 @@ class Startup:
         tasks.create_task(learner.keep())
         pool.begin(tasks)
 
-        sample = await pool.sample.get()
+        sample = await pool.probe.get()
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
         large = sum(leaf.size for leaf in Spaces(sample.report.spaces).observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
@@ -44,18 +44,18 @@ class Startup:
             "workers.inference": "central" if placement.central else "local",
             "learner.device": prepared.device,
         }
-        self.chosen = {key: value for key, value in machine.items() if context.config.get(key) == "auto"}
+        self.chosen = {key: value for key, value in machine.items() if context.config.is_auto(key)}
         context.config = config = context.config.filled(machine).updated(prepared.settings)
 
-        lag, envs = int(config.algo.max_policy_lag), int(config.env.count)
+        lag, envs = config.algo.max_policy_lag, config.env.count
         in_step = config.deterministic or lag == 0
         ledger = Ledger([len(share) for share in share_envs(envs, placement.workers)], lag, in_step=in_step)
-        arena = ArenaPlan(prepared.shapes, int(config.algo.rollout_steps), ledger.columns, envs, lag + 3)
+        arena = ArenaPlan(prepared.shapes, config.algo.rollout_steps, ledger.columns, envs, lag + 3)
         _check_memory(arena)
-        context.nursery.segment.resize(arena.size)
+        context.children.segment.resize(arena.size)
         pool.slots = Slots(ledger)
-        pool.orders.settle(
-            Orders(arena, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
+        pool.plan.settle(
+            CollectionPlan(arena, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
         )
 
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}

@@ -8,21 +8,21 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from asyncrl.collection.pool import Pool
+from asyncrl.collection.slots import Slots
+from asyncrl.context import Context
 from asyncrl.errors import Fault, RunFailed
+from asyncrl.evaluation.best import BestKeeper
+from asyncrl.learner.handle import LearnerHandle
+from asyncrl.learner.messages import Updated
 from asyncrl.process.child import ChildFault
-from asyncrl.rollout.messages import Updated
-from asyncrl.run import stored
-from asyncrl.run.best import BestKeeper
-from asyncrl.run.bottleneck import TimeSplit
-from asyncrl.run.clock import Clock
-from asyncrl.run.context import Context
-from asyncrl.run.directory import RunDirectory
-from asyncrl.run.learner import LearnerSeat
-from asyncrl.run.pool import Pool
-from asyncrl.run.seat import Glance, Seat
-from asyncrl.run.slots import Slots
+from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.run.startup import Startup
 from asyncrl.run.watchdog import stacks, stall_timeout, watch_for_stall, watch_memory
+from asyncrl.storage import layout
+from asyncrl.storage.directory import RunDirectory
+from asyncrl.telemetry.bottleneck import TimeSplit
+from asyncrl.telemetry.rates import Clock
 
 _TICK_S = 0.1
 
@@ -35,7 +35,7 @@ class Training:
     def __init__(self, context: Context, directory: RunDirectory, pool: Pool) -> None:
         self.context, self.directory = context, directory
         self.pool = pool
-        self.learner = LearnerSeat(context, self.pool, directory, self._log_update)
+        self.learner = LearnerHandle(context, self.pool, directory, self._log_update)
         self.startup = Startup(context, self.pool, self.learner)
         self.best = BestKeeper(context, directory, self.learner) if context.config.eval.every_steps else None
         saved = directory.checkpoint.meta if directory.checkpoint else {}
@@ -47,17 +47,17 @@ class Training:
         self.time_split = TimeSplit()
 
     @property
-    def seats(self) -> list[Seat]:
-        return [*self.pool.seats, self.learner, *([self.best.evaluator] if self.best else [])]
+    def handles(self) -> list[Supervised]:
+        return [*self.pool.handles, self.learner, *([self.best.evaluator] if self.best else [])]
 
     async def run(self) -> None:
         """Never returns: ends with a group that holds `Finished`, or the first failure."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_time())
-            tasks.create_task(watch_memory(self.context, lambda: self.seats))
+            tasks.create_task(watch_memory(self.context, lambda: self.handles))
             slots = await self.startup.run(tasks)
             await self._begin(slots)
-            tasks.create_task(watch_for_stall(self.context, self.glances, self.stacks, self.waiting_for))
+            tasks.create_task(watch_for_stall(self.context, self.child_statuses, self.stacks, self.waiting_for))
             tasks.create_task(self._save_regularly())
             tasks.create_task(self._sample_time())
             if self.best:
@@ -86,26 +86,26 @@ class Training:
         return saved
 
     async def save_last(self) -> None:
-        """The closing checkpoint. With the seats no longer kept, a learner that is not there will not come."""
+        """The closing checkpoint. With the handles no longer kept, a learner that is not there will not come."""
         learner = self.learner
         if self.slots and learner.child and learner.ready.is_set() and not learner.child.lost.done():
             learner.child.interrupt()
             saved = await learner.save(self._meta())
             with contextlib.suppress(ChildFault):
-                await learner.child.call("close")
+                await learner.child.call(learner.child.service.close)
             if isinstance(saved, Fault):
                 raise RunFailed(replace(saved, outcome=f"{learner.unsaved_steps:,} steps were not saved."))
 
     async def store_settings(self) -> None:
         config = self.context.config
         derived = {"stall_timeout_s": stall_timeout(config), "http.enabled": self.serves_http}
-        await self.directory.record(self.startup.chosen | {k: v for k, v in derived.items() if config.get(k) == "auto"})
+        await self.directory.record(self.startup.chosen | {k: v for k, v in derived.items() if config.is_auto(k)})
 
     def waiting_for(self) -> str | None:
         """Who holds the run up at this moment, or None during a pause."""
-        learner, workers = self.learner.glance(), self.pool.glances()
+        learner, workers = self.learner.child_status(), self.pool.child_statuses()
         if self.slots is None:
-            if self.pool.sample.value is None:
+            if self.pool.probe.value is None:
                 return f"the first env: {workers[0].doing}" if workers else "processes to start"
             sizes = [worker["envs"] for worker in self.pool.status()]
             late = [w for w, size in zip(workers, sizes, strict=True) if w.state != "waiting" and w.envs_alive < size]
@@ -117,21 +117,21 @@ class Training:
         if learner.state != "waiting":
             moving = learner.state == "learning" and learner.reading and learner.still_s < 2
             return "the learner's update" if moving else f"an update: {learner.doing}"
-        busy = [glance for glance in self.glances() if glance.state != "waiting"]
-        return f"rollouts: {max(busy, key=lambda glance: glance.still_s).doing}" if busy else "rollouts"
+        busy = [child_status for child_status in self.child_statuses() if child_status.state != "waiting"]
+        return f"rollouts: {max(busy, key=lambda child_status: child_status.still_s).doing}" if busy else "rollouts"
 
-    def glances(self) -> list[Glance]:
+    def child_statuses(self) -> list[ChildStatus]:
         others = (self.learner, self.pool.inference, self.best and self.best.evaluator)
-        return [*self.pool.glances(), *(seat.glance() for seat in others if seat)]
+        return [*self.pool.child_statuses(), *(handle.child_status() for handle in others if handle)]
 
     async def stacks(self) -> list[dict[str, object]]:
-        elsewhere, here = await asyncio.gather(self.pool.stacks_elsewhere(), stacks(self.seats))
+        elsewhere, here = await asyncio.gather(self.pool.stacks_elsewhere(), stacks(self.handles))
         return elsewhere + here
 
     async def _begin(self, slots: Slots) -> None:
         """Only now, with the settings proven, is a resumed run's directory changed."""
         steps = self.learner.progress.steps
-        await self.directory.remove(stored.SUMMARY)
+        await self.directory.remove(layout.SUMMARY)
         await self.directory.rewind(steps)
         stored_config = None
         while stored_config is not self.context.config:  # it may be changed while it is being written
@@ -161,7 +161,8 @@ class Training:
             await asyncio.sleep(_TICK_S / 2)
             if not self.paused:
                 phases = [
-                    w.reading.phase if w.reading and w.state == "collecting" else None for w in self.pool.glances()
+                    w.reading.phase if w.reading and w.state == "collecting" else None
+                    for w in self.pool.child_statuses()
                 ]
                 self.time_split.sample(phases, self.learner.state == "learning")
 

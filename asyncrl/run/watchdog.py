@@ -8,40 +8,40 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from asyncrl.config import Config
+from asyncrl.context import Context
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.errors.frames import format_stack
+from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.process.timing import StillTimer
-from asyncrl.run.context import Context
-from asyncrl.run.seat import Glance, Seat
 
 _TICK_S = 0.25
 
 
 def stall_timeout(config: Config) -> float:
-    if config.stall_timeout_s != "auto":
+    if not config.is_auto("stall_timeout_s"):
         return config.stall_timeout_s
     workers = config.workers
     deadlines = [workers.start_timeout_s, workers.reset_timeout_s, workers.step_timeout_s, config.learner.timeout_s]
     return max(deadlines + [config.cluster.wait_timeout_s] * bool(config.cluster.address)) + 60
 
 
-async def stacks(seats: Sequence[Seat]) -> list[dict[str, object]]:
+async def stacks(handles: Sequence[Supervised]) -> list[dict[str, object]]:
     """Where each child is now."""
 
-    async def locate(seat: Seat) -> dict[str, object]:
-        entry = {"who": seat.name, "pid": None, "state": seat.state, "phase": "", "where": "", "stack": ""}
-        if seat.child is None or seat.child.lost.done():
+    async def locate(handle: Supervised) -> dict[str, object]:
+        entry = {"who": handle.name, "pid": None, "state": handle.state, "phase": "", "where": "", "stack": ""}
+        if handle.child is None or handle.child.lost.done():
             return {**entry, "stack": "It has no process at the moment."}
-        phase = seat.child.pulse.read().phase.label
-        where, stack = await seat.child.locate()
-        return {**entry, "pid": seat.child.pid, "phase": phase, "where": where, "stack": stack}
+        phase = handle.child.heartbeat.read().phase.label
+        where, stack = await handle.child.locate()
+        return {**entry, "pid": handle.child.pid, "phase": phase, "where": where, "stack": stack}
 
-    return await asyncio.gather(*map(locate, seats))
+    return await asyncio.gather(*map(locate, handles))
 
 
 async def watch_for_stall(
     context: Context,
-    glances: Callable[[], list[Glance]],
+    child_statuses: Callable[[], list[ChildStatus]],
     all_stacks: Callable[[], Awaitable[list[dict[str, object]]]],
     waiting_for: Callable[[], str | None],
 ) -> None:
@@ -49,7 +49,7 @@ async def watch_for_stall(
     timer = StillTimer()
     while True:
         await asyncio.sleep(_TICK_S)
-        readings = [glance.reading for glance in glances() if glance.reading]
+        readings = [child_status.reading for child_status in child_statuses() if child_status.reading]
         # A child that waits for another keeps beating, but that is not progress.
         moving = [None if reading.phase in (Phase.WAIT, Phase.LOOP) else reading for reading in readings]
         limit = stall_timeout(context.config)
@@ -59,10 +59,10 @@ async def watch_for_stall(
             raise RunFailed(replace(fault, advice="If this is normal, raise stall_timeout_s."))
 
 
-async def watch_memory(context: Context, seats: Callable[[], Sequence[Seat]]) -> None:
+async def watch_memory(context: Context, handles: Callable[[], Sequence[Supervised]]) -> None:
     while True:
         await asyncio.sleep(4 * _TICK_S)
-        sizes = await context.nursery.memory_mb()
-        for seat in seats():
-            seat.memory_mb = round(sizes[seat.child], 1) if seat.child and seat.child in sizes else None
-            seat.check_memory()
+        sizes = await context.children.memory_mb()
+        for handle in handles():
+            handle.memory_mb = round(sizes[handle.child], 1) if handle.child and handle.child in sizes else None
+            handle.check_memory()

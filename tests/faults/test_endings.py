@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from asyncrl import checkpoints
+from asyncrl.storage import checkpoints
 from tests.faults.common import CENTRAL, FAULTY
 from tests.faulty import order
 from tests.harness import ROOT, alive, eventually

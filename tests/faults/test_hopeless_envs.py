@@ -3,7 +3,7 @@
 import pytest
 
 import asyncrl
-from asyncrl import checkpoints
+from asyncrl.storage import checkpoints
 from tests.faults.common import CENTRAL, FAULTY, source_line
 from tests.faulty import order
 from tests.harness import QUICK, env

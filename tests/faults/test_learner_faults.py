@@ -5,8 +5,8 @@ import signal
 import pytest
 import torch
 
-from asyncrl import checkpoints
 from asyncrl.policy.saved import read_tensors
+from asyncrl.storage import checkpoints
 from tests.faults.common import CENTRAL, FAULTY, source_line
 from tests.harness import QUICK, env, read_lines
 

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from asyncrl import checkpoints
 from asyncrl.files import append, replacing
+from asyncrl.storage import checkpoints
 from tests.harness import QUICK, env
 
 PLAIN = (env("Plain"), *QUICK, "env.kwargs.delay_s=0.002")

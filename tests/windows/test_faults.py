@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from asyncrl import checkpoints
+from asyncrl.storage import checkpoints
 from tests.harness import Cli, alive, eventually, fetch
 from tests.windows.common import faulty_run, obey, source_line, start_simulators
 

@@ -19,7 +19,7 @@ from typing import IO, Any
 import psutil
 
 from asyncrl.process.interpreter import Interpreter
-from asyncrl.process.posix import host, inside, marks
+from asyncrl.process.posix import inside, machine, marks
 
 assert sys.platform != "win32"
 
@@ -87,7 +87,7 @@ class Launcher:
         self._janitor: subprocess.Popen[bytes] | None = None
         self._hiring = threading.Lock()
 
-    def start(self, arguments: list[str], sockets: list[socket.socket], segments: list[host.Segment]) -> Process:
+    def start(self, arguments: list[str], sockets: list[socket.socket], segments: list[machine.Segment]) -> Process:
         """The child gets `sockets` from `settle`, and can map `segments` when it is sent them."""
         environment = self._python.environment
         with self._hiring:

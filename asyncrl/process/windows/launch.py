@@ -18,7 +18,7 @@ from typing import IO
 import psutil
 
 from asyncrl.process.interpreter import Interpreter
-from asyncrl.process.windows import host, inside, jobs
+from asyncrl.process.windows import inside, jobs, machine
 
 assert sys.platform == "win32"
 
@@ -94,7 +94,7 @@ class Launcher:
     def __init__(self, python: Interpreter) -> None:
         self._python = python
 
-    def start(self, arguments: list[str], sockets: list[socket.socket], segments: list[host.Segment]) -> Process:
+    def start(self, arguments: list[str], sockets: list[socket.socket], segments: list[machine.Segment]) -> Process:
         name = f"asyncrl-job-{secrets.token_hex(16)}"
         with contextlib.ExitStack() as on_error:
             job = on_error.enter_context(contextlib.closing(jobs.Job(name)))

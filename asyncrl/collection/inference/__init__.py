@@ -1,0 +1,1 @@
+"""The inference server: one policy that acts for many workers."""

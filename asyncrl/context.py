@@ -1,0 +1,78 @@
+"""What all the parts of one run share."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import cloudpickle
+import loky
+
+from asyncrl.config import Config
+from asyncrl.config.templates import redactor
+from asyncrl.errors import ConfigError
+from asyncrl.process.children import Children
+from asyncrl.recipe import EnvRecipe
+from asyncrl.seeds import Seeds
+from asyncrl.telemetry.events import Events
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    """`config` is replaced as `auto` settings are resolved, so read it when it is needed and keep no copy."""
+
+    config: Config
+    recipe: EnvRecipe
+    seeds: Seeds
+    cores: int
+    children: Children
+    events: Events
+
+    @property
+    def model_config(self) -> Config:
+        """The config without the env, whose code and arguments must be unpickled only where envs live."""
+        return self.config.updated({"env.id": "", "env.kwargs": {}, "env.wrappers": []})
+
+    @classmethod
+    def create(cls, config: Config, invocation: int) -> Context:
+        """Blocks, while it pickles the env and counts the cores that quotas and affinity leave."""
+        seeds, events = Seeds(config.seed or 0, (invocation,)), Events(redactor(config._templates))
+        return cls(config, _make_recipe(config), seeds, loky.cpu_count(), Children(), events)
+
+
+class SetOnce(Generic[T]):
+    """A value that start-up settles once, and that any number of tasks may wait for."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self._settled = asyncio.Event()
+
+    def settle(self, value: T) -> None:
+        if self.value is None:
+            self.value = value
+            self._settled.set()
+
+    async def get(self) -> T:
+        await self._settled.wait()
+        assert self.value is not None
+        return self.value
+
+
+def _make_recipe(config: Config) -> EnvRecipe:
+    env = config.env
+    source: object = env.id
+    # An id that only the calling program has registered travels as its spec.
+    if isinstance(source, str) and "gymnasium" in sys.modules:
+        source = getattr(sys.modules["gymnasium"], "registry", {}).get(source, source)
+    try:
+        payload = cloudpickle.dumps((source, env.kwargs, [(wrapper.id, wrapper.kwargs) for wrapper in env.wrappers]))
+    except Exception as error:
+        raise ConfigError(
+            f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
+            "env's constructor, and not in what it or its arguments refer to."
+        ) from error
+    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys), env.vector)

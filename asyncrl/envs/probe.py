@@ -1,0 +1,48 @@
+"""Timing an env with random actions."""
+
+from __future__ import annotations
+
+import time
+from statistics import median
+
+import numpy as np
+import psutil
+
+from asyncrl.envs.actions import ActionDecoder, random_raw_action
+from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.local import LocalEnvs
+from asyncrl.envs.messages import StepTiming
+from asyncrl.errors import Phase
+from asyncrl.rollout.data import Array
+
+
+class RandomPlay:
+    """Steps one env at random, and keeps the times."""
+
+    def __init__(self, host: LocalEnvs, env: CheckedEnv, rows: list[Array], seed: int) -> None:
+        self._host, self._env, self._rows = host, env, rows
+        self._decode, self._random = ActionDecoder(env.spaces), np.random.default_rng(seed)
+        self.wall_s: list[float] = []
+        self.cpu_s: list[float] = []
+        self._switches = psutil.Process().num_ctx_switches()
+
+    def step(self) -> tuple[float, bool]:
+        """Returns the reward, and whether the episode has ended."""
+        env, rows = self._env, self._rows
+        mask = rows[-1][0] if env.spaces.mask else None
+        action = self._decode(random_raw_action(env.spaces, mask, self._random))[0]
+        cpu, wall = time.process_time(), time.perf_counter()
+        result = self._host.call(Phase.STEP, env.index, env.env.step, action)
+        self.wall_s.append(time.perf_counter() - wall)
+        self.cpu_s.append(time.process_time() - cpu)
+        reward, terminated, truncated = env.accept_step(result, rows, 0)
+        env.check_values(rows, 0)
+        return reward, terminated or truncated
+
+    def timing(self) -> StepTiming:
+        # Without the costliest step, which may have loaded something or caught a tick of a coarse clock.
+        steps = sorted(zip(self.cpu_s, self.wall_s, strict=True))
+        cpu_s, wall_s = map(sum, zip(*steps[:-1] or steps, strict=True))
+        gave_way, was_pushed = np.subtract(psutil.Process().num_ctx_switches(), self._switches)
+        only_crowded = was_pushed and gave_way < len(steps) / 2  # on a busy machine, computing also takes long
+        return StepTiming(typical_s := median(self.wall_s), typical_s * (1 if only_crowded else min(1, cpu_s / wall_s)))

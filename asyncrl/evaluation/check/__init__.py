@@ -1,0 +1,1 @@
+"""`asyncrl check`: trying an env with random actions."""

@@ -1,0 +1,12 @@
+"""What the evaluator answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Episode:
+    total_reward: float
+    length: int
+    capped: bool

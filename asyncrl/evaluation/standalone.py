@@ -1,0 +1,66 @@
+"""One supervised child with no training around it, as for evaluating a stored run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from asyncrl import extras
+from asyncrl.config.sources import Settings, from_text, merge
+from asyncrl.config.validate import validate
+from asyncrl.context import Context
+from asyncrl.errors import ConfigError, RunFailed
+from asyncrl.evaluation.handle import EvaluatorHandle
+from asyncrl.storage import checkpoints
+from asyncrl.storage.layout import is_live
+from asyncrl.supervision import RunProcess
+from asyncrl.telemetry.events import Event
+
+T = TypeVar("T")
+
+
+async def evaluate(
+    path: Path, settings: Settings, *, best: bool, sample: bool, video: Path | None, listener: Callable[[Event], None]
+) -> dict[str, Any]:
+    """Play `eval.episodes` episodes with a checkpoint, on its run's env under any new `settings`."""
+    if video:
+        extras.require("video")
+        if (video := video.absolute()).suffix not in (".mp4", ".webm", ".gif") or not video.parent.is_dir():
+            raise ConfigError(f"{video} should end in .mp4, .webm or .gif, and be in a folder that exists.")
+    checkpoint, damaged = checkpoints.find(path, best=best)
+    config = validate(merge(from_text(checkpoint.meta["config"]), settings))
+    context = Context.create(config, 0)
+    context.recipe, events = replace(context.recipe, render=bool(video)), context.events
+    events.listeners.append(listener)
+    for problem in damaged.values():
+        events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")
+    code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)
+    if imported := [name for name in code if isinstance(name, str) and ":" in name]:
+        events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
+    # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
+    handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and is_live(path) else 0)
+    result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
+    steps = checkpoint.meta["progress"]["steps"]
+    return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": handle.restarts}
+
+
+async def serve_alone(handle: RunProcess, job: Coroutine[Any, Any, T]) -> T:
+    """Keep one handle filled until `job` is done."""
+    async with handle.context.children:
+        keeping, working = asyncio.create_task(handle.keep()), asyncio.create_task(job)
+        try:
+            await asyncio.wait([keeping, working], return_when=asyncio.FIRST_COMPLETED)
+            if keeping.done():
+                keeping.result()
+            return working.result()
+        except RunFailed as failure:
+            fault = failure.fault.scrubbed(handle.context.events.redact)
+            raise (ConfigError(fault.detail) if fault.kind == "config" else RunFailed(fault)) from None
+        finally:
+            keeping.cancel()
+            working.cancel()
+            await asyncio.wait([keeping, working])
+            await handle.retire()

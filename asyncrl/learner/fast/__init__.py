@@ -1,0 +1,1 @@
+"""The fast forms of a gradient step: recorded, and compiled."""

@@ -1,0 +1,144 @@
+"""Turning an algorithm's gradient step into one native library. It runs in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl.algorithms import Algorithm, load_algorithm
+from asyncrl.algorithms.base import Terms
+from asyncrl.config import Config
+from asyncrl.envs.spaces import Description, Spaces
+from asyncrl.files import own_digest
+from asyncrl.learner.fast.arguments import Arguments, tensors_in
+from asyncrl.learner.fast.recorded import RecordedStep
+from asyncrl.models.encoders import set_precision
+from asyncrl.models.tensors import memory_of
+
+LIBRARY, FACTS = "step.so", "step.json"
+_OPTIONS = {
+    "aot_inductor.precompile_headers": False,
+    "cpp_cache_precompile_headers": False,
+    "cpp.vec_isa_ok": True,
+    "compile_threads": 1,
+}
+_TIMED_CALLS = 20
+_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    spaces: Description
+    state: dict[str, Tensor]
+    arguments: Arguments
+    threads: int
+    digest: str
+
+
+class CompiledStep:
+    """Takes the tensors of the step's arguments, and changes the algorithm's own tensors in place."""
+
+    def __init__(self, algorithm: Algorithm[Any, Any], folder: Path) -> None:
+        facts = json.loads((folder / FACTS).read_text())
+        self.speed_up: float = facts["speed_up"]
+        self._names, self._used = facts["names"], facts["used"]
+        self._roots = list(_roots(algorithm).values())
+        self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / LIBRARY), 1)
+
+    def __call__(self, tensors: list[Tensor]) -> Terms:
+        offered = self._roots + tensors
+        return dict(zip(self._names, self._runner.run([offered[i].contiguous() for i in self._used]), strict=True))
+
+
+def main() -> None:
+    job: Job = pickle.load(sys.stdin.buffer)
+    folder = Path.cwd()
+    if job.digest != own_digest():
+        sys.exit("asyncrl's source has changed since the run started.")
+    job.arguments[0].fill_(1e-3)  # the learning rate, which must be large enough to show in the comparison
+    torch.set_num_threads(job.threads)
+    torch.set_flush_denormal(True)
+    kind, config = load_algorithm(job.config)
+    spaces = Spaces(job.spaces)
+    algorithm = kind(config, spaces, kind.build_model(config, spaces), lambda: None).train()
+    algorithm.load_state_dict(job.state)
+    set_precision(algorithm, config.learner.precision)
+    facts = _compile(algorithm, job.arguments, folder / LIBRARY)
+    (folder / FACTS).write_text(json.dumps({**facts, "speed_up": 1.0}))
+    compiled, tensors = CompiledStep(algorithm, folder), tensors_in(job.arguments)
+
+    def trial(step: Callable[[], Terms]) -> tuple[Terms, float]:
+        algorithm.load_state_dict(job.state)
+        outcome = step() | {name: tensor - job.state[name] for name, tensor in algorithm.state_dict().items()}
+        start = time.process_time()
+        for _ in range(_TIMED_CALLS):
+            step()
+        return outcome, time.process_time() - start
+
+    plain, plain_s = trial(lambda: algorithm.step(*job.arguments))
+    if (recorded := RecordedStep(algorithm, job.arguments)).repeatable:  # then that is the speed to beat
+        plain_s = trial(lambda: recorded(tensors))[1]
+    fast, fast_s = trial(lambda: compiled(tensors))
+    for name, expected in plain.items():  # the terms, and how far each tensor moved
+        slack = _TOLERANCE * expected.double().norm() + (
+            1e-6 * job.state[name].double().norm() + 1e-8 if name in job.state else 1e-5
+        )
+        if not (fast[name].double() - expected).norm() <= slack:
+            sys.exit(f"The compiled step disagrees with the plain one in {name}.")
+    (folder / FACTS).write_text(json.dumps({**facts, "speed_up": plain_s / max(fast_s, 1e-9)}))
+
+
+def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path) -> dict[str, Any]:
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    own, roots, tensors = [*algorithm.parameters(), *algorithm.buffers()], _roots(algorithm), tensors_in(arguments)
+    names: list[str] = []
+
+    def step(*_: Sequence[Tensor]) -> list[Tensor]:
+        terms = algorithm.step(*arguments)  # the tracer knows its inputs by identity
+        names[:] = terms
+        return [term.detach() for term in terms.values()]
+
+    traced = make_fx(step)(own, tensors)
+
+    def on_roots(*inputs: Tensor) -> Any:
+        """Parameters are views of the optimiser's vector. Unaware of that, the compiler could reorder its writes."""
+        given = dict(zip(roots, inputs, strict=False))
+        return traced([_view(given[memory_of(x)], x) for x in own], list(inputs[len(roots) :]))
+
+    inputs = [*(root.detach() for root in roots.values()), *tensors]
+    graph = make_fx(on_roots, tracing_mode="fake")(*inputs)
+    graph.graph.eliminate_dead_code()
+    places = list(graph.graph.find_nodes(op="placeholder"))
+    used = [i for i, place in enumerate(places) if place.users]
+
+    def on_used(*some: Tensor) -> Any:
+        given = dict(zip(used, some, strict=True))
+        return graph(*(given.get(i) for i in range(len(inputs))))
+
+    examples = tuple(inputs[i] for i in used)
+    options = {**_OPTIONS, "aot_inductor.output_path": str(library)}
+    torch._inductor.aot_compile(make_fx(on_used, tracing_mode="fake")(*examples), examples, options=options)
+    return {"names": names, "used": used}
+
+
+def _roots(algorithm: Algorithm[Any, Any]) -> dict[int, Tensor]:
+    """The largest of the algorithm's tensors in each block of memory."""
+    own = sorted([*algorithm.parameters(), *algorithm.buffers()], key=Tensor.numel)
+    return {memory_of(tensor): tensor for tensor in own}
+
+
+def _view(root: Tensor, like: Tensor) -> Tensor:
+    start = int(like.storage_offset())
+    return root if root.shape == like.shape else root.flatten()[start : start + like.numel()].view(like.shape)

@@ -1,0 +1,43 @@
+"""A gradient step whose kernels are recorded once, on fixed inputs, and then only replayed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl.algorithms import Algorithm
+from asyncrl.algorithms.base import Terms
+from asyncrl.learner.fast.arguments import Arguments, copied, tensors_in
+from asyncrl.models.tape import Tape
+
+#: Beyond this, a step is nearly all arithmetic, which a tape does not shorten.
+_TAPE_BYTES = 1 << 24
+
+
+class RecordedStep:
+    """Making one takes the step once. On a CPU it is a tape, and on CUDA a graph."""
+
+    def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments) -> None:
+        fixed = copied(arguments)
+        self._inputs = tensors_in(fixed)
+        if algorithm.device.type == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device(algorithm.device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                terms = algorithm.gradient_step(*fixed)
+            self._play, self.repeatable = graph.replay, True
+            self._play()  # capturing runs nothing
+        else:
+            with Tape(_TAPE_BYTES) as tape:
+                terms = algorithm.gradient_step(*fixed)
+            self._play, self.repeatable = tape.play, not tape.spoiled
+        self._terms = {name: term.detach() for name, term in terms.items()}
+
+    def __call__(self, tensors: list[Tensor]) -> Terms:
+        torch._foreach_copy_(self._inputs, tensors)
+        self._play()
+        return self.last_terms()
+
+    def last_terms(self) -> Terms:
+        return {name: term.clone() for name, term in self._terms.items()}

@@ -1,0 +1,89 @@
+"""The owner of a run's processes, threads and shared memory. Leaving its `async with` reaps them all."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from asyncrl.process import heartbeat, system
+from asyncrl.process.child import Child, Launched, Role
+from asyncrl.process.interpreter import Interpreter
+from asyncrl.process.output import Output
+
+T = TypeVar("T")
+DESCRIPTORS_PER_CHILD = 4
+
+
+class Children:
+    def __init__(self) -> None:
+        self.live: set[Child] = set()
+        self.outputs: defaultdict[str, Output] = defaultdict(Output)
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._python = Interpreter()
+        self._launcher = system.Launcher(self._python)
+
+    async def __aenter__(self) -> Self:
+        self._threads = ThreadPoolExecutor(4, "asyncrl-process")
+        self.segment = system.Segment.create()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._chore(self._close())
+
+    async def spawn(self, role: Role) -> Child:
+        return await self._chore(self._spawn(role))
+
+    async def reap(self, child: Child) -> None:
+        if child in self.live:
+            self.live.remove(child)
+            await self._chore(child.reap())
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    async def memory_mb(self) -> dict[Child, float]:
+        """The resident memory of each child, with that of the processes it started."""
+        sizes = await self.blocking(self._launcher.memory, [child.process for child in self.live])
+        return {child: sizes.get(child.process, 0) / 2**20 for child in self.live}
+
+    async def _chore(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` to its end even if the caller is cancelled: half a spawn or half a kill leaks a process."""
+        task = asyncio.create_task(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return await asyncio.shield(task)
+
+    async def _spawn(self, role: Role) -> Child:
+        launched = await self.blocking(self._launch, role.service)
+        output = self.outputs[role.name]
+        output.begin(f"{role.name}, pid {launched.process.pid}")
+        child = Child(role, launched, output, self._threads)
+        await child.connect()
+        self.live.add(child)
+        return child
+
+    async def _close(self) -> None:
+        await asyncio.gather(*self._chores - {asyncio.current_task()}, return_exceptions=True)
+        await asyncio.gather(*map(self.reap, list(self.live)))
+        await self.blocking(self._launcher.close)
+        self.segment.close()
+        self._threads.shutdown()
+
+    def _launch(self, service: str) -> Launched:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            (channel, far_channel), (stacks, far_stacks) = (
+                (ours.enter_context(near), theirs.enter_context(far))
+                for near, far in (system.socket_pair() for _ in range(2))
+            )
+            heart = theirs.enter_context(contextlib.closing(system.Segment.create()))
+            heart.resize(heartbeat.SIZE)
+            beats = heartbeat.Heartbeat(heart.map())
+            arguments = self._python.calling("asyncrl.process.serve", service, pickle.dumps(heart))
+            process = self._launcher.start(arguments, [far_channel, far_stacks], [heart, self.segment])
+            ours.pop_all()
+        return Launched(process, beats, channel, stacks)

@@ -1,0 +1,49 @@
+"""A child's heartbeat: a few integers in shared memory that it writes and the supervisor samples."""
+
+from __future__ import annotations
+
+from mmap import mmap
+from typing import NamedTuple
+
+from asyncrl.errors import Phase
+
+PHASE, ENV, BEATS, ENVS_ALIVE, INTERRUPT = range(5)
+SIZE = 5 * 8
+
+
+class Reading(NamedTuple):
+    phase: Phase
+    env: int | None
+    beats: int
+
+
+class Interrupted(BaseException):
+    """The supervisor wants the call in hand dropped, because the child is about to be stopped."""
+
+
+class Heartbeat:
+    def __init__(self, memory: mmap | None = None) -> None:
+        self.cells = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
+        #: The coroutine that the main thread is waiting for, if any, to be shown with the stacks.
+        self.awaiting: object = None
+
+    def freeze(self) -> None:
+        """Keep the last values, and let go of the shared memory with its descriptor."""
+        self.cells = memoryview(bytearray(self.cells)).cast("q")
+
+    def enter(self, phase: Phase, env: int = -1) -> None:
+        """Start a phase, and with it a fresh deadline."""
+        cells = self.cells
+        cells[PHASE] = phase
+        cells[ENV] = env
+        cells[BEATS] += 1
+
+    def proceed(self, phase: Phase) -> None:
+        """Like `enter`, at a point where the call in hand can safely be dropped."""
+        if self.cells[INTERRUPT]:
+            raise Interrupted
+        self.enter(phase)
+
+    def read(self) -> Reading:
+        phase, env = Phase(self.cells[PHASE]), self.cells[ENV]
+        return Reading(phase, env if phase.in_env and env >= 0 else None, self.cells[BEATS])

@@ -1,0 +1,16 @@
+"""How to build an env, in a form that can be sent to any process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """How to build an env. `payload` is pickled once, and opened only where envs live."""
+
+    payload: bytes
+    max_episode_steps: int | None
+    info_keys: tuple[str, ...] = ()
+    vector: bool = False
+    render: bool = False

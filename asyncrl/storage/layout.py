@@ -1,0 +1,39 @@
+"""Reading a run directory from outside its run. It imports little, so that `asyncrl status` is quick."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.files import patiently
+from asyncrl.process.system import try_lock
+
+FORMAT = 1
+RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
+STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
+TENSORBOARD = "tensorboard"
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open("rb") as file:
+            return not try_lock(file, shared=True)
+    except FileNotFoundError:
+        return False
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        content: dict[str, Any] = json.loads(patiently(path.read_bytes))
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise ConfigError(f"{path} is damaged: {error}") from None
+    return content
+
+
+def require_run(folder: Path) -> None:
+    if not (folder / RECORD).is_file():
+        raise ConfigError(f"{folder} holds no run.")

@@ -1,0 +1,163 @@
+"""Taking a run directory, new or to resume, and working out the run's settings. All of it blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import secrets
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from asyncrl import extras
+from asyncrl.config import Config
+from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
+from asyncrl.config.stored import to_plain
+from asyncrl.config.validate import validate
+from asyncrl.errors import ConfigError
+from asyncrl.process.system import try_lock
+from asyncrl.storage import checkpoints, layout
+from asyncrl.storage.checkpoints import Checkpoint
+
+_OURS = (layout.CONFIG, layout.METRICS, layout.EVENTS, layout.STATUS, layout.SUMMARY, layout.HTTP, layout.RECORD)
+_OUR_FOLDERS = (layout.LOGS, checkpoints.FOLDER, layout.TENSORBOARD)
+
+
+@dataclass
+class LockedDirectory:
+    """Nothing that was in the directory has been changed yet."""
+
+    path: Path
+    lock: IO[bytes]
+    config: Config
+    created: list[Path]
+    fresh: bool
+    invocation: int = 0
+    checkpoint: Checkpoint | None = None
+    damaged: dict[Path, str] | None = None
+    #: The keys that were changed while the run was live, each with the value that it had before.
+    replaced: dict[str, Any] = field(default_factory=dict)
+
+    def discard(self) -> None:
+        """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
+        if self.fresh:
+            for name in _OUR_FOLDERS:
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            for name in _OURS:
+                (self.path / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                try:
+                    (self.path / layout.LOCK).unlink()
+                except PermissionError:  # some file systems remove no open file
+                    self.lock.close()
+                    (self.path / layout.LOCK).unlink()
+                for folder in self.created:
+                    folder.rmdir()
+
+
+def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> LockedDirectory:
+    if resume and folder is None:
+        raise ConfigError("To resume, name the run's directory: --dir DIR, or dir= from Python.")
+    try:
+        if folder is not None and _holds_run(folder := folder.expanduser().absolute()):
+            return _lock_existing(settings, folder, resume)
+        if resume and "env" not in settings:
+            raise ConfigError(f"{folder} holds no run to resume. Name an env or a config file to start one there.")
+        config = _completed(validate(settings))
+        folder, created = _create(folder, config)
+        lock = _lock(folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot use {error.filename} for the run: {error.strerror}.") from None
+    if taken := [name for name in (*_OURS, *_OUR_FOLDERS) if (folder / name).exists()]:
+        lock.close()
+        raise ConfigError(f"{folder} already holds {', '.join(taken)}, which a run would overwrite. Choose another.")
+    return LockedDirectory(folder, lock, config, created, fresh=True)
+
+
+def _holds_run(folder: Path) -> bool:
+    return (folder / layout.RECORD).exists() or bool(checkpoints.listing(folder / checkpoints.FOLDER))
+
+
+def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDirectory:
+    with contextlib.ExitStack() as on_error:
+        lock = on_error.enter_context(_lock(folder))
+        if not resume:
+            raise ConfigError(f"{folder} already holds a run. Continue it with --resume, or choose another --dir.")
+        record = layout.read_json(folder / layout.RECORD) or {"format": layout.FORMAT, "invocation": 0, "chosen": {}}
+        if record["format"] != layout.FORMAT:
+            raise ConfigError(f"{folder} has format {record['format']}, which needs a newer asyncrl.")
+        checkpoint, damaged = checkpoints.newest(folder / checkpoints.FOLDER)
+        # With nothing to continue, a whole new command starts clean of whatever mistake ended the last one.
+        starts_over = checkpoint is None and isinstance(env := settings.get("env"), dict) and "id" in env
+        saved = {} if starts_over else _saved_settings(folder, record["chosen"], checkpoint)
+        if settings.get("seed", 0) is None:
+            del settings["seed"]
+        replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
+        config = _completed(validate(merge(saved, settings)))
+        on_error.pop_all()
+    return LockedDirectory(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
+
+
+def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
+    if (folder / layout.CONFIG).exists():
+        saved = from_file(folder / layout.CONFIG, limited=False)  # a program may have passed large env.kwargs
+    else:
+        saved = from_text(checkpoint.meta["config"]) if checkpoint else {}
+    # What `auto` chose for the last machine is chosen afresh for this one.
+    for key, value in chosen.items():
+        section, _, name = key.rpartition(".")
+        if (saved.get(section, {}) if section else saved).get(name) == value:
+            saved = merge(saved, nest(key, "auto"))
+    return saved
+
+
+def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str, Any]:
+    """A requeued job repeats its first command, which must not undo what was changed since. A new value does."""
+    kept = {}
+    for key, before in replaced.items():
+        section, _, name = key.rpartition(".")
+        given = settings.get(section) if section else settings
+        if not isinstance(given, dict) or name not in given:
+            kept[key] = before
+        elif "env" in settings and (given[name] in (before, "auto") or "${" in str(given[name])):
+            kept[key] = before
+            del given[name]
+    return kept
+
+
+def _completed(config: Config) -> Config:
+    if config.log.tensorboard:
+        extras.require("tensorboard")
+    if config.cluster.address:
+        extras.require("ray")
+    return config if config.seed is not None else config.updated({"seed": secrets.randbits(31)})
+
+
+def _create(folder: Path | None, config: Config) -> tuple[Path, list[Path]]:
+    name = re.sub(r"[^\w.-]+", "-", to_plain(config)["env"]["id"].rpartition(":")[2].removeprefix("<python"))
+    stem = Path("runs", f"{name.strip('-.')[:80]}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+    for attempt in itertools.count(1):
+        path = folder or (stem if attempt == 1 else stem.with_name(f"{stem.name}-{attempt}"))
+        created = [place for place in (path, *path.parents) if not place.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.mkdir(exist_ok=folder is not None)
+        except FileExistsError:
+            if folder is not None:
+                raise
+        else:
+            break
+    return path, created
+
+
+def _lock(folder: Path) -> IO[bytes]:
+    file = (folder / layout.LOCK).open("ab")
+    for _ in range(10):  # `asyncrl status` holds it for an instant
+        if try_lock(file):
+            return file
+        time.sleep(0.03)
+    file.close()
+    raise ConfigError(f"{folder} is in use by a live run. Stop that one first, or choose another --dir.")

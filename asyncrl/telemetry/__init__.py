@@ -1,0 +1,1 @@
+"""What a run says about itself: events, status, rates, history and TensorBoard files."""

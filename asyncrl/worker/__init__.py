@@ -1,1 +1,0 @@
-"""The processes that hold envs: training workers, the evaluator and the checker."""
