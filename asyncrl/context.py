@@ -35,7 +35,7 @@ class Context:
     @property
     def model_config(self) -> Config:
         """The config without the env, whose code and arguments must be unpickled only where envs live."""
-        return self.config.updated({"env.id": "", "env.kwargs": {}, "env.wrappers": []})
+        return self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
 
     @classmethod
     def create(cls, config: Config, invocation: int) -> Context:

@@ -60,6 +60,7 @@ def test_someone_elses_files_are_not_overwritten(cli):
         (["run", "CartPole-v1", "--resume"], "--dir"),
         (["run", "--resume", "--dir", "nowhere"], "no run to resume"),
         (["run", "total_steps=5"], "Name an env"),
+        (["eval", ".", "episodes=5"], "Write --episodes N"),
         (["status", "."], "holds no run"),
     ],
 )

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from asyncrl import Config, ConfigError
-from asyncrl.config.sources import from_target, from_text, from_words, merge
+from asyncrl.config.live import changed
+from asyncrl.config.sources import from_keywords, from_target, from_text, from_words, merge
 from asyncrl.config.stored import to_yaml
 from asyncrl.config.validate import validate
 from tests.harness import ROOT
@@ -62,6 +63,7 @@ def test_every_problem_is_listed_with_the_nearest_key():
         ("env:\n\tid: x\n", [], "line 2"),
         ("", [], "must hold settings"),
         ("algo: {lr: 1}", [], "env: is needed"),
+        ("env: {id: null}", [], "env.id: is needed"),
         (CLEAN + "algo.gamma: 0.9\n", [], "nest the key"),
         ("env: &a {id: x, kwargs: {b: *a}}", [], "more than 32 deep"),
         ("env: " + "[" * 5000, [], "more than 32 deep"),
@@ -94,6 +96,18 @@ def test_every_problem_is_listed_with_the_nearest_key():
 def test_bad_settings_name_their_cause(content, words, expected):
     with pytest.raises(ConfigError, match=expected):
         load(content, *words)
+
+
+def test_keywords_may_be_dotted():
+    config = validate(from_keywords({"env": "CartPole-v1", "env.count": 3, "algo.lr": 0.5, "algo": {"epochs": 2}}))
+    assert (config.env.id, config.env.count, config.algo.lr, config.algo.epochs) == ("CartPole-v1", 3, 0.5, 2)
+
+
+def test_only_a_misspelt_live_key_gets_a_suggestion():
+    with pytest.raises(ConfigError, match=r"algo\.clip_range: cannot be changed in this run\. These can: algo\.lr"):
+        changed(load(CLEAN), {"algo.clip_range": 0.1})
+    with pytest.raises(ConfigError, match=r"Did you mean algo\.lr"):
+        changed(load(CLEAN), {"algo.lrr": 0.1})
 
 
 def test_paths_are_relative_to_the_file(tmp_path):

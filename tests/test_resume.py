@@ -75,9 +75,9 @@ def test_with_no_checkpoint_that_loads_nothing_is_touched(cli, folder):
 def test_a_newer_format_is_not_taken_for_damage(folder, monkeypatch):
     newest = checkpoints.find(folder)[0]
     with monkeypatch.context() as later_release:
-        later_release.setattr(checkpoints, "FORMAT", 2)
+        later_release.setattr(checkpoints, "FORMAT", 99)
         newest.write()
-    with pytest.raises(asyncrl.RunFailed, match="has format 2"):
+    with pytest.raises(asyncrl.RunFailed, match="has format 99"):
         asyncrl.train(dir=folder, resume=True)
 
 

@@ -110,7 +110,12 @@ def evaluate(
       asyncrl eval runs/first --episodes 50
       asyncrl eval runs/first env.kwargs.size=9 --json
     """
-    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, video=video, **_settings(words))
+    settings = _settings(words)
+    options = {"episodes": "--episodes N", "sample": "--sample", "best": "--best", "video": "--video FILE"}
+    for key, advice in {**options, "dir": "the directory first", "target": "env.id=TARGET"}.items():
+        if key in settings:
+            raise ConfigError(f"{key} is not a setting. Write {advice}.")
+    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, video=video, **settings)
     _result(json.dumps(result) if as_json else f"Step {result['steps']:,}: {text.scores(result)}")
 
 

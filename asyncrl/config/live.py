@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import reduce
 
 from asyncrl.config.schema import Config
-from asyncrl.config.sources import Settings, merge, nest
-from asyncrl.config.validate import validate
+from asyncrl.config.sources import from_keywords
+from asyncrl.config.validate import known_keys, validate
 from asyncrl.errors import ConfigError
 from asyncrl.references import suggest
 
@@ -33,17 +32,19 @@ LIVE_KEYS = (
 def changed(config: Config, values: Mapping[str, object]) -> Config:
     """The config with all of the dotted keys set, or an error that lists every problem."""
     problems = [] if values else ["no setting was given"]
+    known = {*known_keys(), *(f"algo.{name}" for name, _ in config.algo)}
+    live = [key for key in LIVE_KEYS if key in known]
     for key, value in values.items():
-        if key not in LIVE_KEYS or (key.startswith("algo.") and not hasattr(config.algo, key.removeprefix("algo."))):
-            hint = suggest(str(key), set(LIVE_KEYS) - {key}) or f" These can: {', '.join(LIVE_KEYS)}."
-            problems.append(f"{key}: cannot be changed in this run.{hint}")
+        if key not in live:
+            # Only a key that does not exist can be a slip of the pen.
+            hint = "" if key in known or key in LIVE_KEYS else suggest(str(key), live)
+            problems.append(f"{key}: cannot be changed in this run." + (hint or f" These can: {', '.join(live)}."))
         # Text is refused before it is looked at, so that ${env:NAME} cannot be used to read the environment.
         elif value is not None and not isinstance(value, int | float):
             problems.append(f"{key}: should be a number")
     if problems:
         raise ConfigError("Nothing was changed:\n  " + "\n  ".join(problems))
-    given: Settings = {"env": {"id": "unused"}}
-    checked = validate(reduce(merge, (nest(key, value) for key, value in values.items()), given))
+    checked = validate(from_keywords(values), needs_env=False)
     result = config.updated({key: checked.get(key) for key in values})
     result._templates = {
         path: text for path, text in config._templates.items() if ".".join(map(str, path)) not in values

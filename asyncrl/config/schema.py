@@ -41,7 +41,10 @@ class WrapperConfig(Section):
 
 
 class EnvConfig(Section):
-    id: Code = Field(description="A Gymnasium id, `module:EnvId`, `module:callable` or `path/to/file.py:callable`.")
+    #: None only in settings that describe a model alone.
+    id: Code | None = Field(
+        description="A Gymnasium id, `module:EnvId`, `module:callable` or `path/to/file.py:callable`."
+    )
     kwargs: dict[str, Any] = Field(default={}, description="Arguments for the env's constructor.")
     wrappers: list[Annotated[WrapperConfig, BeforeValidator(_listed)]] = Field(
         default=[], description="Wrappers, innermost first. Each is a callable, or `{id: callable, kwargs: {...}}`."

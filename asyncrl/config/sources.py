@@ -65,8 +65,12 @@ def split_word(word: str) -> tuple[str, Any]:
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Settings:
-    plain = {k: v.model_dump(exclude_unset=True) if isinstance(v, BaseModel) else v for k, v in keywords.items()}
-    return anchored(plain, Path.cwd())
+    """Keys may be dotted, as on the command line."""
+    settings: Settings = {}
+    for key, value in keywords.items():
+        plain = value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
+        settings = merge(settings, anchored(nest(key, plain), Path.cwd()))
+    return settings
 
 
 def nest(key: str, value: Any) -> Settings:

@@ -17,7 +17,10 @@ from asyncrl.errors import ConfigError
 from asyncrl.references import suggest
 
 
-def validate(settings: dict[str, Any]) -> Config:
+def validate(settings: dict[str, Any], *, needs_env: bool = True) -> Config:
+    """Without `needs_env` the settings may name no env, and `env.id` is then None."""
+    if not needs_env:
+        settings = {**settings, "env": {"id": None, **settings.get("env", {})}}
     places: dict[KeyPath, str] = {}
     try:
         expanded, templates, unset = expand(take_places(settings, places))
@@ -32,6 +35,8 @@ def validate(settings: dict[str, Any]) -> Config:
     map_leaves(expanded, find_unstored)
     try:
         config = Config.model_validate(expanded)
+        if needs_env and config.env.id is None:
+            problems["env", "id"] = "is needed, such as `env: {id: CartPole-v1}`"
     except ValidationError as error:
         algo = expanded.get("algo")
         section = settings_for(algo.get("name", "ppo") if isinstance(algo, dict) else "ppo")

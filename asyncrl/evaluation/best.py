@@ -61,9 +61,14 @@ class BestKeeper:
 def _keep_if_best(candidate: Checkpoint, result: dict[str, Any]) -> dict[str, Any]:
     """The score to beat is stored inside the best checkpoint, so the two cannot disagree after a crash."""
     best = candidate.path.with_name(checkpoints.BEST)
-    result = {"steps": candidate.meta["progress"]["steps"], **result, "best": True}
+    result = {"steps": candidate.meta["progress"]["steps"], **result, "best": bool(result["returns"])}
     with contextlib.suppress(CheckpointError):
-        result["best"] = result["return_mean"] >= checkpoints.read(best).meta["evaluation"]["return_mean"]
+        result["best"] = result["best"] and _rank(result) >= _rank(checkpoints.read(best).meta["evaluation"])
     if result["best"]:
         replace(candidate, path=best, meta={**candidate.meta, "evaluation": result}).write()
     return result
+
+
+def _rank(result: dict[str, Any]) -> tuple[float, float]:
+    failed = result.get("failed", 0)
+    return -failed / (failed + len(result["returns"])), result["return_mean"]

@@ -12,12 +12,13 @@ from asyncrl import extras
 from asyncrl.config.sources import Settings, from_text, merge
 from asyncrl.config.validate import validate
 from asyncrl.context import Context
-from asyncrl.errors import ConfigError, RunFailed
+from asyncrl.errors import ConfigError, Fault, RunFailed
 from asyncrl.evaluation.handle import EvaluatorHandle
 from asyncrl.storage import checkpoints
 from asyncrl.storage.layout import is_live
 from asyncrl.supervision import RunProcess
 from asyncrl.telemetry.events import Event
+from asyncrl.units import plural
 
 T = TypeVar("T")
 
@@ -43,6 +44,11 @@ async def evaluate(
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
     handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and is_live(path) else 0)
     result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
+    if result.get("error"):
+        result["error"] = events.redact(result["error"])
+    if not result["returns"]:
+        action = f"could finish none of its {plural(config.eval.episodes, 'episode')}"
+        raise RunFailed(Fault("exception", action, result.get("error") or "", who="the evaluation"))
     steps = checkpoint.meta["progress"]["steps"]
     return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": handle.restarts}
 

@@ -205,7 +205,8 @@ class Learner(Service):
         }
 
     def _count(self, batch: Rollout[Array], *, updated: bool) -> None:
-        ended = batch.terminated | batch.truncated
+        # An episode that a fault cut short arrives as a truncation with no length, and counts as no episode.
+        ended = (batch.terminated | batch.truncated) & (batch.episode_lengths > 0)
         self._finished[batch.envs[ended.any(0)]] = True
         before = self._progress
         self._progress = replace(

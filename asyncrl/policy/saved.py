@@ -60,8 +60,8 @@ class Policy:
                 f"{checkpoint.path} uses {' and '.join(map(str, named))}, and loading it would run that code. "
                 "If you trust it, pass trust_code=True."
             )
-        env = {"id": "unused", "count": saved["env"]["count"]}
-        kind, config = load_algorithm(validate({"env": env, "algo": algo, "model": model}))
+        env = {"count": saved["env"]["count"]}
+        kind, config = load_algorithm(validate({"env": env, "algo": algo, "model": model}, needs_env=False))
         # Where envs explore differently, it samples as the middle one does.
         self._as_env = np.array([config.env.count // 2])
         self.spaces = Spaces(checkpoint.meta["spaces"])

@@ -83,6 +83,10 @@ class RestartBudget:
         self._in_a_row.clear()
         self._ever_worked = True
 
+    def renew(self) -> None:
+        """Forget the restarts so far, because the run has made lasting progress since."""
+        self._recent.clear()
+
     def record(self, now: float, fault: Fault) -> Restart | GiveUp:
         self._in_a_row.append(fault)
         # Recycling a leaky worker is routine, however often it is needed.

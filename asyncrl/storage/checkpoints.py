@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.errors import CheckpointError
 from asyncrl.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "checkpoints"
 BEST = "best.ckpt"
 
@@ -55,8 +55,8 @@ def read(path: Path) -> Checkpoint:
         version = meta["format"]
     except (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise CheckpointError(f"{path} cannot be read: {error}") from None
-    if version != FORMAT:
-        raise NewerFormat(f"{path} has format {version}, and this asyncrl reads format {FORMAT}. Upgrade asyncrl.")
+    if version not in range(1, FORMAT + 1):
+        raise NewerFormat(f"{path} has format {version}, and this asyncrl reads 1 to {FORMAT}. Upgrade asyncrl.")
     return Checkpoint(path, meta, state)
 
 

@@ -10,7 +10,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.files import patiently
 from asyncrl.process.system import try_lock
 
-FORMAT = 1
+FORMAT = 2
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
 STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
 TENSORBOARD = "tensorboard"

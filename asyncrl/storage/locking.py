@@ -87,7 +87,7 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
         if not resume:
             raise ConfigError(f"{folder} already holds a run. Continue it with --resume, or choose another --dir.")
         record = layout.read_json(folder / layout.RECORD) or {"format": layout.FORMAT, "invocation": 0, "chosen": {}}
-        if record["format"] != layout.FORMAT:
+        if record["format"] not in range(1, layout.FORMAT + 1):
             raise ConfigError(f"{folder} has format {record['format']}, which needs a newer asyncrl.")
         checkpoint, damaged = checkpoints.newest(folder / checkpoints.FOLDER)
         # With nothing to continue, a whole new command starts clean of whatever mistake ended the last one.

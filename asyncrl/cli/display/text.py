@@ -72,14 +72,19 @@ def print_event(event: dict[str, Any]) -> None:
 
 
 def scores(result: dict[str, Any]) -> str:
-    returns = result["returns"]
-    text = (
+    returns, failed = result["returns"], result.get("failed", 0)
+    cause = f": {result['error'].splitlines()[0]}" if result.get("error") else "."
+    if not returns:
+        return f"failed, as none of its {plural(failed, 'episode')} could be finished{cause}"
+    parts = [
         f"return {number(result['return_mean'])} ± {number(result['return_std'])} over "
         f"{plural(len(returns), 'episode')}, from {number(min(returns))} to {number(max(returns))}."
-    )
-    return text + (
-        f" {result['capped']} did not end and were capped at eval.max_episode_steps." * bool(result["capped"])
-    )
+    ]
+    if result["capped"]:
+        parts.append(f"{result['capped']} did not end and were capped at eval.max_episode_steps.")
+    if failed:
+        parts.append(f"{failed} more failed and could not be finished, so the true mean may differ{cause}")
+    return " ".join(parts)
 
 
 def survived(status: dict[str, Any]) -> list[str]:
