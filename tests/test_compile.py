@@ -1,6 +1,7 @@
 """The compiled gradient step, reduced precision, and what a GPU needs of a step."""
 
 import copy
+import json
 import os
 
 import pytest
@@ -13,6 +14,8 @@ from asyncrl.algorithms import load_algorithm
 from asyncrl.config.validate import validate
 from asyncrl.envs.describe import describe_env
 from asyncrl.learner.fast.arguments import copied, tensors_in
+from asyncrl.learner.fast.compiler import FACTS, CompiledStep, Mismatch
+from asyncrl.learner.fast.stepper import Stepper
 from asyncrl.learner.service import _trial_batch
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import to_tensor
@@ -86,11 +89,12 @@ def test_compiling_is_refused_where_it_cannot_be_honoured(cli):
     assert "no C++ compiler" in run.stderr
 
 
-def first_step(algo, observation_space, action_space, device="cpu"):
+def first_step(algo, observation_space, action_space, device="cpu", envs=4, **more):
     """An algorithm on `device`, and the arguments that its first gradient step gets."""
     env = type("Env", (), {"observation_space": observation_space, "action_space": action_space})
     spaces = describe_env(env, None, {})
-    kind, config = load_algorithm(validate({"env": {"id": "", "count": 4}, "algo": {**algo, "minibatch_size": 32}}))
+    settings = {"env": {"id": "", "count": envs}, "algo": {**algo, "minibatch_size": 32}, **more}
+    kind, config = load_algorithm(validate(settings))
     config = config.filled(kind.defaults(config, spaces))
     torch.manual_seed(0)
     plain, calls = kind(config, spaces, kind.build_model(config, spaces), lambda: None), []
@@ -102,6 +106,41 @@ def first_step(algo, observation_space, action_space, device="cpu"):
     plain.trial(batch)
     model = kind.build_model(config, spaces)
     return kind(config, spaces, model.to(device), lambda: None), calls[0]
+
+
+@pytest.mark.slow
+def test_a_cached_library_serves_any_env_count_and_is_not_used_if_it_is_wrong(tmp_path):
+    """DQN has an epsilon for each env, so the order of its tensors by size depends on `env.count`."""
+    need(program="g++")
+
+    def train(envs, compiled):
+        """Returns the algorithm, its arguments and the news, after checking its weights against plain steps."""
+        (fast, arguments), (plain, _) = (
+            first_step({"name": "dqn"}, NUMBERS, gym.Discrete(2), envs=envs, learner={"compile": compiled})
+            for _ in range(2)
+        )
+        arguments[0].fill_(1e-3)
+        stepper = Stepper(fast, lambda: None, lambda: 0.0)
+        for _ in range(20):
+            stepper(*arguments)
+            plain.gradient_step(*arguments)
+        torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+        return fast, arguments, " ".join(stepper.take_news())
+
+    for envs in (16, 4, 64, 1):
+        algorithm, arguments, told = train(envs, True)
+        assert "is compiled" in told and "removed" not in told
+        (folder,) = (tmp_path / "cache/asyncrl").iterdir()
+
+    facts = json.loads((folder / FACTS).read_text())
+    (folder / FACTS).write_text(json.dumps({**facts, "inputs": {**facts["inputs"], "optimizer.flat": "other"}}))
+    with pytest.raises(Mismatch, match=r"optimizer\.flat is torch\.float32"):
+        CompiledStep(algorithm, arguments, folder)
+    swap = {"optimizer.mean": "optimizer.square", "optimizer.square": "optimizer.mean"}
+    swapped = {swap.get(name, name): form for name, form in facts["inputs"].items()}
+    (folder / FACTS).write_text(json.dumps({**facts, "inputs": swapped}))
+    assert "removed from the cache: it disagrees" in train(16, "background")[2]
+    assert not folder.exists()
 
 
 ALGORITHMS = [

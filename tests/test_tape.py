@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from asyncrl.learner.fast.arguments import copied, tensors_in
 from asyncrl.learner.fast.recorded import RecordedStep
+from asyncrl.learner.fast.stepper import Stepper
+from asyncrl.models import tape as tapes
 from asyncrl.models.tape import Tape
-from asyncrl.models.tensors import CPU
+from asyncrl.models.tensors import CPU, copy_each, lerp_each
 from asyncrl.policy.runner import ModelRunner
 from tests.test_algorithms import build
-from tests.test_compile import ALGORITHMS, MIXED, first_step
+from tests.test_compile import ALGORITHMS, MIXED, NUMBERS, first_step
 from tests.test_spaces import checked, trees
 
 
@@ -86,3 +88,51 @@ def test_what_cannot_be_replayed_spoils_the_tape(function):
     with Tape(1000) as tape:
         function(x)
     assert tape.spoiled
+
+
+def assert_stays_right(change=lambda algorithm: None):
+    """Steps and acts with the fast forms on offer, and plainly. Returns the stepper's news and the runner's tapes."""
+    (plain, arguments), (fast, _) = (first_step({"name": "sac"}, NUMBERS, NUMBERS) for _ in range(2))
+    change(plain)
+    change(fast)
+    stepper, random = Stepper(fast, lambda: None, lambda: 0.0), np.random.default_rng(0)
+    runners = ModelRunner(fast.model, CPU, taped=True), ModelRunner(plain.model, CPU, taped=False)
+    arguments[0].fill_(1e-3)
+    for _ in range(20):
+        arguments[1].obs[0].normal_()
+        torch.testing.assert_close(stepper(*arguments), plain.gradient_step(*arguments))
+        given = [random.normal(size=(2, 3)).astype("f")], np.zeros((2, 0), "f"), np.arange(2), None
+        np.testing.assert_allclose(*(runner(*given)[0] for runner in runners), atol=1e-6)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    return stepper.take_news(), list(runners[0]._tapes.values())
+
+
+def test_a_sound_tape_is_used_and_its_proof_leaves_no_trace():
+    news, (recording,) = assert_stays_right()
+    assert not news and recording
+
+
+def test_a_tape_that_froze_a_value_is_not_used():
+    def through_numpy(algorithm):
+        algorithm.model.encoder.prepare = lambda obs: [torch.from_numpy(np.from_dlpack(obs[0]) * 2)]
+
+    (message,), recordings = assert_stays_right(through_numpy)
+    assert "is not used: it disagrees" in message and recordings == [None]
+
+
+@pytest.mark.parametrize("private", ["mode", "schema", "replay"])
+def test_plain_calls_take_over_when_torch_changes_what_tapes_need(monkeypatch, request, private):
+    request.addfinalizer(tapes.tapes_work.cache_clear)
+    tapes.tapes_work.cache_clear()
+    owner, name = {"mode": (Tape, "__enter__"), "schema": (tapes, "_with_output"), "replay": (Tape, "play")}[private]
+    monkeypatch.setattr(owner, name, None)
+    assert assert_stays_right() == ([], [])
+
+
+def test_lists_of_tensors_need_no_private_call(monkeypatch):
+    monkeypatch.delattr(torch, "_foreach_copy_")
+    monkeypatch.delattr(torch, "_foreach_lerp_")
+    targets = [torch.zeros(2), torch.zeros(1)]
+    copy_each(targets, [torch.ones(2), torch.ones(1)])
+    lerp_each(targets, [torch.full((2,), 3.0), torch.full((1,), 5.0)], 0.5)
+    assert torch.cat(targets).tolist() == [2, 2, 3]

@@ -17,7 +17,7 @@ from asyncrl.config import Config
 from asyncrl.config.algorithms import ReplayConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
-from asyncrl.models.tensors import to_tensor
+from asyncrl.models.tensors import lerp_each, to_tensor
 from asyncrl.replay.buffer import Replay, Transitions
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
@@ -127,4 +127,4 @@ class Target(nn.Module, Generic[N]):
 
     @torch.no_grad()
     def follow(self, rate: float) -> None:
-        torch._foreach_lerp_(self._ours, self._theirs, rate)
+        lerp_each(self._ours, self._theirs, rate)

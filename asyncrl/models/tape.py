@@ -1,6 +1,7 @@
 """Running a function of tensors again without its Python, its autograd or its allocations.
 
 For a small network those cost more than the arithmetic. This is what a CUDA graph does for a GPU.
+It rests on private parts of torch, so ask `tapes_work` first, and check each tape against the plain call.
 """
 
 from __future__ import annotations
@@ -12,11 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from asyncrl.models.tensors import memory_of
 
-_UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.inplace_view}
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:
+    TorchDispatchMode = object  # type: ignore[assignment, misc]
+
+_UNREPEATABLE = ("data_dependent_output", "dynamic_output_shape", "inplace_view")
 _COPIES = {"to", "_to_copy", "clone", "contiguous"}
 _CONSTANTS = {"ones_like", "zeros", "zeros_like", "new_zeros", "scalar_tensor"}
 
@@ -46,17 +51,44 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        self.spoiled = self.spoiled or self._room < 0 or not _UNREPEATABLE.isdisjoint(op.tags)
+        try:
+            self.spoiled = self.spoiled or self._room < 0 or any(getattr(Tag, x) in op.tags for x in _UNREPEATABLE)
+            if not self.spoiled:
+                self._note(result, op, args, kwargs)
+        except Exception:  # the call itself has worked, and only its recording is lost
+            self.spoiled = True
         if self.spoiled:
             self._calls.clear()
-        elif op._schema.is_mutable:
+        return result
+
+    def _note(self, result: Any, op: Any, args: Any, kwargs: Any) -> None:
+        if op._schema.is_mutable:
             method = getattr(Tensor, op.overloadpacket.__name__, op) if Tag.pointwise in op.tags else op
             self._calls.append(partial(method, *args, **kwargs))
         elif made := {memory_of(x) for x in _tensors(result) if x.numel()} - set(map(memory_of, _tensors(args))):
             # Otherwise it is a view, which stays valid.
             self._room -= sum(x.nbytes for x in _tensors(result) if memory_of(x) in made)
             self._calls.append(_writing_into(result, op, args, kwargs))
-        return result
+
+
+@cache
+def tapes_work() -> bool:
+    """Whether this torch replays a small function, and notices a value that reaches Python."""
+
+    def function(x: Tensor) -> Tensor:
+        return (x @ x.T).add_(1).clone()
+
+    try:
+        x = torch.ones(2, 3, device="cpu")
+        with Tape(1000) as tape:
+            result = function(x)
+        with Tape(1000) as leaking:
+            x.sum().item()
+        x[0] = 2
+        tape.play()
+        return leaking.spoiled and not tape.spoiled and result.equal(function(x))
+    except Exception:
+        return False
 
 
 def _writing_into(result: Any, op: Any, args: Any, kwargs: Any) -> Callable[[], object]:

@@ -25,6 +25,23 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    _in_place_on_each("copy_", targets, sources)
+
+
+def lerp_each(targets: list[torch.Tensor], sources: list[torch.Tensor], weight: float) -> None:
+    _in_place_on_each("lerp_", targets, sources, weight)
+
+
+def _in_place_on_each(method: str, targets: list[torch.Tensor], sources: list[torch.Tensor], *more: float) -> None:
+    """torch does this in one call, but under a private name."""
+    if at_once := getattr(torch, f"_foreach_{method}", None):
+        at_once(targets, sources, *more)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            getattr(target, method)(source, *more)
+
+
 def choose_device(name: str, *, large: bool) -> torch.device:
     """A named device must exist. `auto` takes a GPU only for a large model: a small one is faster on the CPU."""
     if name == "auto":

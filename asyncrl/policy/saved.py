@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Policy:
         if (mask is None) != (self.spaces.mask is None):
             trained = "with action masks, so pass mask=" if mask is None else "without action masks, so pass none"
             raise ValueError(f"This policy was trained {trained}.")
-        with self._turn, torch._C._DisableAutocast():
+        with self._turn, torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
             try:
                 self._observations.write(observation, self._rows, 0)
                 if mask is not None:

@@ -6,7 +6,7 @@ import json
 import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from asyncrl.config import Config
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.files import own_digest
 from asyncrl.learner.fast.arguments import Arguments, tensors_in
+from asyncrl.learner.fast.proof import FastStep, disagreement
 from asyncrl.learner.fast.recorded import RecordedStep
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import memory_of
@@ -32,7 +33,6 @@ _OPTIONS = {
     "compile_threads": 1,
 }
 _TIMED_CALLS = 20
-_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,29 @@ class Job:
     digest: str
 
 
-class CompiledStep:
-    """Takes the tensors of the step's arguments, and changes the algorithm's own tensors in place."""
+class Mismatch(Exception):
+    """A library does not do what the plain step does."""
 
-    def __init__(self, algorithm: Algorithm[Any, Any], folder: Path) -> None:
+
+class CompiledStep:
+    """Takes the tensors of the step's arguments, and changes the algorithm's own tensors in place.
+
+    Making one raises Mismatch unless the library takes the plain step on these arguments.
+    """
+
+    def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments, folder: Path) -> None:
         facts = json.loads((folder / FACTS).read_text())
         self.speed_up: float = facts["speed_up"]
-        self._names, self._used = facts["names"], facts["used"]
-        self._roots = list(_roots(algorithm).values())
+        self._names, self._roots = facts["names"], list(_roots(algorithm).values())
+        offered = _inputs(algorithm, arguments)
+        # The library checks nothing, and would read past the end of a smaller tensor.
+        for name, expected in facts["inputs"].items():
+            if (found := _form(offered[name]) if name in offered else "absent") != expected:
+                raise Mismatch(f"its input {name} is {found}, expected {expected}")
+        self._used = [list(offered).index(name) for name in facts["inputs"]]
         self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / LIBRARY), 1)
+        if problem := disagreement(algorithm, arguments, self):
+            raise Mismatch(problem)
 
     def __call__(self, tensors: list[Tensor]) -> Terms:
         offered = self._roots + tensors
@@ -65,7 +79,6 @@ def main() -> None:
     folder = Path.cwd()
     if job.digest != own_digest():
         sys.exit("asyncrl's source has changed since the run started.")
-    job.arguments[0].fill_(1e-3)  # the learning rate, which must be large enough to show in the comparison
     torch.set_num_threads(job.threads)
     torch.set_flush_denormal(True)
     kind, config = load_algorithm(job.config)
@@ -75,26 +88,18 @@ def main() -> None:
     set_precision(algorithm, config.learner.precision)
     facts = _compile(algorithm, job.arguments, folder / LIBRARY)
     (folder / FACTS).write_text(json.dumps({**facts, "speed_up": 1.0}))
-    compiled, tensors = CompiledStep(algorithm, folder), tensors_in(job.arguments)
+    compiled, tensors = CompiledStep(algorithm, job.arguments, folder), tensors_in(job.arguments)
 
-    def trial(step: Callable[[], Terms]) -> tuple[Terms, float]:
+    def seconds(step: FastStep) -> float:
         algorithm.load_state_dict(job.state)
-        outcome = step() | {name: tensor - job.state[name] for name, tensor in algorithm.state_dict().items()}
         start = time.process_time()
         for _ in range(_TIMED_CALLS):
-            step()
-        return outcome, time.process_time() - start
+            step(tensors)
+        return time.process_time() - start
 
-    plain, plain_s = trial(lambda: algorithm.step(*job.arguments))
-    if (recorded := RecordedStep(algorithm, job.arguments)).repeatable:  # then that is the speed to beat
-        plain_s = trial(lambda: recorded(tensors))[1]
-    fast, fast_s = trial(lambda: compiled(tensors))
-    for name, expected in plain.items():  # the terms, and how far each tensor moved
-        slack = _TOLERANCE * expected.double().norm() + (
-            1e-6 * job.state[name].double().norm() + 1e-8 if name in job.state else 1e-5
-        )
-        if not (fast[name].double() - expected).norm() <= slack:
-            sys.exit(f"The compiled step disagrees with the plain one in {name}.")
+    recorded = RecordedStep(algorithm, job.arguments)
+    plain_s = seconds(recorded if recorded.repeatable else lambda _: algorithm.step(*job.arguments))
+    fast_s = seconds(compiled)
     (folder / FACTS).write_text(json.dumps({**facts, "speed_up": plain_s / max(fast_s, 1e-9)}))
 
 
@@ -114,10 +119,11 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
 
     def on_roots(*inputs: Tensor) -> Any:
         """Parameters are views of the optimiser's vector. Unaware of that, the compiler could reorder its writes."""
-        given = dict(zip(roots, inputs, strict=False))
+        given = dict(zip(map(memory_of, roots.values()), inputs, strict=False))
         return traced([_view(given[memory_of(x)], x) for x in own], list(inputs[len(roots) :]))
 
-    inputs = [*(root.detach() for root in roots.values()), *tensors]
+    named = _inputs(algorithm, arguments)
+    inputs = [tensor.detach() for tensor in named.values()]
     graph = make_fx(on_roots, tracing_mode="fake")(*inputs)
     graph.graph.eliminate_dead_code()
     places = list(graph.graph.find_nodes(op="placeholder"))
@@ -130,13 +136,22 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
     examples = tuple(inputs[i] for i in used)
     options = {**_OPTIONS, "aot_inductor.output_path": str(library)}
     torch._inductor.aot_compile(make_fx(on_used, tracing_mode="fake")(*examples), examples, options=options)
-    return {"names": names, "used": used}
+    return {"names": names, "inputs": {name: _form(x) for i, (name, x) in enumerate(named.items()) if i in used}}
 
 
-def _roots(algorithm: Algorithm[Any, Any]) -> dict[int, Tensor]:
-    """The largest of the algorithm's tensors in each block of memory."""
-    own = sorted([*algorithm.parameters(), *algorithm.buffers()], key=Tensor.numel)
-    return {memory_of(tensor): tensor for tensor in own}
+def _roots(algorithm: Algorithm[Any, Any]) -> dict[str, Tensor]:
+    """The largest of the algorithm's tensors in each block of memory, by name."""
+    own = sorted([*algorithm.named_parameters(), *algorithm.named_buffers()], key=lambda named: named[1].numel())
+    return dict({memory_of(tensor): (name, tensor) for name, tensor in own}.values())
+
+
+def _inputs(algorithm: Algorithm[Any, Any], arguments: Arguments) -> dict[str, Tensor]:
+    """All that a library may read, by name."""
+    return _roots(algorithm) | {f"argument {i}": tensor for i, tensor in enumerate(tensors_in(arguments))}
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
 
 
 def _view(root: Tensor, like: Tensor) -> Tensor:

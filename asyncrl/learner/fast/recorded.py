@@ -11,6 +11,7 @@ from asyncrl.algorithms import Algorithm
 from asyncrl.algorithms.base import Terms
 from asyncrl.learner.fast.arguments import Arguments, copied, tensors_in
 from asyncrl.models.tape import Tape
+from asyncrl.models.tensors import copy_each
 
 #: Beyond this, a step is nearly all arithmetic, which a tape does not shorten.
 _TAPE_BYTES = 1 << 24
@@ -35,7 +36,7 @@ class RecordedStep:
         self._terms = {name: term.detach() for name, term in terms.items()}
 
     def __call__(self, tensors: list[Tensor]) -> Terms:
-        torch._foreach_copy_(self._inputs, tensors)
+        copy_each(self._inputs, tensors)
         self._play()
         return self.last_terms()
 

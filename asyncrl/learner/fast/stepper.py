@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from asyncrl.algorithms import Algorithm
 from asyncrl.algorithms.base import Terms
@@ -20,8 +20,10 @@ from asyncrl.errors import ConfigError
 from asyncrl.files import own_digest
 from asyncrl.learner.fast.arguments import Arguments, Signature, tensors_in
 from asyncrl.learner.fast.builds import NOT_BAKED_IN, Build, BuildFailed, folder_for, has_compiler, prune
-from asyncrl.learner.fast.compiler import CompiledStep
+from asyncrl.learner.fast.compiler import CompiledStep, Mismatch
+from asyncrl.learner.fast.proof import FastStep, disagreement
 from asyncrl.learner.fast.recorded import RecordedStep
+from asyncrl.models.tape import tapes_work
 
 _LOOK_EVERY = 16
 #: Shapes that make up less of the calls, as those of batches with a truncation often do, stay plain.
@@ -39,10 +41,12 @@ class _Shape:
 
     calls: int = 0
     spent_s: float = 0.0
-    fast: Callable[[list[Tensor]], Terms] | None = None
+    fast: FastStep | None = None
+    unproven: RecordedStep | None = None
     folder: Path | None = None
     recorded: bool = False
     settled: bool = False
+    rejected: bool = False
 
 
 def wants_stepper(config: Config, device: torch.device) -> bool:
@@ -105,19 +109,30 @@ class Stepper:
                 self._shapes[signature] = shape
         self._calls, shape.calls = self._calls + 1, shape.calls + 1
         due = shape.calls % _LOOK_EVERY == 0 and shape.calls >= _LEAST_SHARE * self._calls
+        if shape.unproven is not None:
+            self._prove(shape, shape.unproven, arguments)
         start = time.perf_counter()
         if shape.fast is not None:
             self._heartbeat()
             terms = shape.fast(tensors)
-        elif due and not shape.recorded:
+        elif due and not shape.recorded and (self._algorithm.device.type == "cuda" or tapes_work()):
             recorded = RecordedStep(self._algorithm, arguments)
-            terms, shape.recorded, shape.fast = recorded.last_terms(), True, recorded if recorded.repeatable else None
+            terms, shape.recorded = recorded.last_terms(), True
+            shape.unproven = recorded if recorded.repeatable else None
         else:
             terms = {name: term.detach() for name, term in self._algorithm.gradient_step(*arguments).items()}
         shape.spent_s += time.perf_counter() - start
         if due and self._compiles and not shape.settled:
             self._improve(shape, signature, arguments)
         return terms
+
+    def _prove(self, shape: _Shape, recorded: RecordedStep, arguments: Arguments) -> None:
+        """On the call after the recording, since a value that was frozen into it shows only with other arguments."""
+        shape.unproven = None
+        if problem := disagreement(self._algorithm, arguments, recorded):
+            self._news.append(f"A recording of the gradient step is not used: {problem}.")
+        else:
+            shape.fast = recorded
 
     def _improve(self, shape: _Shape, signature: Signature, arguments: Arguments) -> None:
         try:
@@ -139,11 +154,25 @@ class Stepper:
             build, self._build = self._build, None
             build.finish()
         if folder.exists():
-            os.utime(folder)
-            compiled, shape.settled = CompiledStep(self._algorithm, folder), True
-            if self._at_once or compiled.speed_up >= _LEAST_SPEED_UP:
-                shape.fast = compiled
-                self._news.append(f"The gradient step is compiled, and {compiled.speed_up:.1f} times as fast.")
+            self._load(shape, folder, arguments)
+
+    def _load(self, shape: _Shape, folder: Path, arguments: Arguments) -> None:
+        """A library that fails is removed from the cache, and may be built anew once."""
+        os.utime(folder)
+        try:
+            compiled = CompiledStep(self._algorithm, arguments, folder)
+        except Exception as error:  # a damaged file, or a change in the private loader of torch
+            shutil.rmtree(folder, ignore_errors=True)
+            problem = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+            if shape.rejected:
+                raise BuildFailed(f"the library is wrong: {problem}") from None
+            shape.rejected = True
+            self._news.append(f"A compiled gradient step was removed from the cache: {problem}.")
+            return
+        shape.settled = True
+        if self._at_once or compiled.speed_up >= _LEAST_SPEED_UP:
+            shape.fast, shape.unproven = compiled, None
+            self._news.append(f"The gradient step is compiled, and {compiled.speed_up:.1f} times as fast.")
 
     def _pays(self, shape: _Shape) -> bool:
         saved_s = min(_SAVED_SHARE * shape.spent_s, _MOST_SAVED_S * shape.calls)
