@@ -95,11 +95,12 @@ def load_policy(
 
     from asyncrl.policy.saved import Policy
     from asyncrl.storage import checkpoints
+    from asyncrl.storage.origin import relocated
 
     checkpoint, damaged = checkpoints.find(Path(dir), best=best)
     for problem in damaged.values():
         warnings.warn(f"{problem}. The previous checkpoint is used.", stacklevel=2)
-    return Policy(checkpoint, trust_code=trust_code, encoder=encoder)
+    return Policy(relocated(checkpoint)[0], trust_code=trust_code, encoder=encoder)
 
 
 @asynccontextmanager

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import cloudpickle
 import loky
 
 from asyncrl.config import Config
-from asyncrl.config.templates import redactor
+from asyncrl.config.secrets import Redactor
+from asyncrl.config.stored import env_objects
 from asyncrl.errors import ConfigError
 from asyncrl.process.children import Children
 from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
 from asyncrl.telemetry.events import Events
+from asyncrl.usercode.gathering import take_snapshot
 
 T = TypeVar("T")
 
@@ -31,17 +35,23 @@ class Context:
     cores: int
     children: Children
     events: Events
+    #: The working directory at the start, and a fingerprint of the Python objects among the env's settings.
+    cwd: str = ""
+    objects: str | None = None
 
     @property
     def model_config(self) -> Config:
         """The config without the env, whose code and arguments must be unpickled only where envs live."""
-        return self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
+        config = self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
+        config._code = self.recipe.code
+        return config
 
     @classmethod
-    def create(cls, config: Config, invocation: int) -> Context:
-        """Blocks, while it pickles the env and counts the cores that quotas and affinity leave."""
-        seeds, events = Seeds(config.seed or 0, (invocation,)), Events(redactor(config._templates))
-        return cls(config, _make_recipe(config), seeds, loky.cpu_count(), Children(), events)
+    def create(cls, config: Config, invocation: int, folders: Sequence[str] = ()) -> Context:
+        """Blocks, while it reads the user's code and counts the cores. Modules are also looked for in `folders`."""
+        seeds, events = Seeds(config.seed or 0, (invocation,)), Events(Redactor(config))
+        recipe = _make_recipe(config, folders)
+        return cls(config, recipe, seeds, loky.cpu_count(), Children(), events, str(Path.cwd()), env_objects(config))
 
 
 class SetOnce(Generic[T]):
@@ -62,7 +72,7 @@ class SetOnce(Generic[T]):
         return self.value
 
 
-def _make_recipe(config: Config) -> EnvRecipe:
+def _make_recipe(config: Config, folders: Sequence[str]) -> EnvRecipe:
     env = config.env
     source: object = env.id
     # An id that only the calling program has registered travels as its spec.
@@ -75,4 +85,5 @@ def _make_recipe(config: Config) -> EnvRecipe:
             f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
             "env's constructor, and not in what it or its arguments refer to."
         ) from error
-    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys), env.vector)
+    code = take_snapshot(payload, cloudpickle.dumps((config.algo.name, config.model.encoder)), folders)
+    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys), env.vector, code=code)

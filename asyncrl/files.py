@@ -25,12 +25,20 @@ def patiently(action: Callable[[], T]) -> T:
 
 
 @contextmanager
-def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Write a file that takes `path`'s place once it is complete. With `sync` it also survives a power cut."""
+def replacing(path: Path, *, sync: bool = True, mode: int = 0o666, room: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that takes `path`'s place once it is complete. With `sync` it also survives a power cut.
+
+    `room` is a file to use up, if it exists. Writing over it needs no free space.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial.unlink(missing_ok=True)  # one that a kill left behind may have another mode
+    if room is not None:
+        with suppress(FileNotFoundError):
+            room.replace(partial)
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, mode)) as file:
             yield file
+            file.truncate()
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
@@ -44,6 +52,14 @@ def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[B
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+def reserve(path: Path, size: int) -> None:
+    """Take up `size` bytes of the disk. They are random, as a file system may compress zeros to nothing."""
+    block = os.urandom(min(size, 1 << 20))
+    with replacing(path, sync=False) as file:
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
 
 
 def append(path: Path, data: bytes) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from asyncrl.usercode.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,4 @@ class EnvRecipe:
     info_keys: tuple[str, ...] = ()
     vector: bool = False
     render: bool = False
+    code: Snapshot = field(default_factory=Snapshot)

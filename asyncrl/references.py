@@ -6,15 +6,18 @@ import difflib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable
 from functools import reduce
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from asyncrl.errors import ConfigError
+from asyncrl.usercode.snapshot import source_of, spec_for
 
 #: On a cluster's node: the folder that holds copies of the user's files, under their whole paths.
 MIRROR_VARIABLE = "ASYNCRL_MIRROR"
@@ -66,26 +69,56 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise ConfigError(f"There is no file {path}.")
-    # As for a script, its neighbours can be imported. Under its own name, multiprocessing finds it again.
+    if (source := source_of(path)) is None:
+        raise ConfigError(
+            f"There is no file {path}. If it has moved, name its new place, as in env.id=path/to/{path.name}:NAME."
+        )
+    # As for a script, its neighbours can be imported.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    name = path.stem
+    levels = [len(dots) for dots in re.findall(rb"(?m)^[ \t]*from[ \t]+(\.+)[\w. \t]*import\b", source)]
+    name = _package_of(path, max(levels)) if levels else _name_for(path.stem, path)
+    # Its neighbours come first only while it loads, or one of them could shadow a module that we need later.
+    sys.path.insert(0, str(path.parent))
+    try:
+        return importlib.import_module(name) if levels else _execute(spec_for(name, path))
+    finally:
+        sys.path.remove(str(path.parent))
+
+
+def _package_of(path: Path, levels: int) -> str:
+    """Load the outermost package around a file that has relative imports, and return the file's name within it."""
+    top = path.parents[min(levels, len(path.parents)) - 1]
+    while source_of(top.parent / "__init__.py") is not None and top.parent != top:
+        top = top.parent
+    if source_of(init := top / "__init__.py") is None:
+        spec = ModuleSpec(_private_name(top), None, is_package=True)
+        spec.submodule_search_locations = [str(top)]
+    else:
+        if str(top.parent) not in sys.path:
+            sys.path.append(str(top.parent))
+        spec = spec_for(_name_for(top.name, init), init)
+    _execute(spec)
+    return ".".join((spec.name, *path.relative_to(top).with_suffix("").parts))
+
+
+def _name_for(name: str, path: Path) -> str:
+    """Its own name if that leads to it, so that multiprocessing and its neighbours find the same module again."""
     taken = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
-    if taken is None or taken.origin != str(path):
-        name = f"asyncrl_user_{zlib.crc32(bytes(path)):x}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        # Its neighbours come first only while it loads, or one of them could shadow a module that we need later.
-        sys.path.insert(0, str(path.parent))
+    return name if taken is not None and taken.origin == str(path) else _private_name(path)
+
+
+def _private_name(path: Path) -> str:
+    return f"asyncrl_user_{zlib.crc32(bytes(path)):x}"
+
+
+def _execute(spec: ModuleSpec) -> ModuleType:
+    if spec.name not in sys.modules:
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            if spec.origin and spec.loader:
+                spec.loader.exec_module(module)
         except BaseException:
-            del sys.modules[name]
+            del sys.modules[spec.name]
             raise
-        finally:
-            sys.path.remove(str(path.parent))
-    return sys.modules[name]
+    return sys.modules[spec.name]

@@ -13,8 +13,19 @@ INTRODUCTION = """# Settings
 Set these in a YAML file, as `key=value` on the command line, or as keywords from Python.
 `docs/make_config_page.py` generates this page.
 
-`${env:NAME}` in a value is read from the environment. It is stored and shown unexpanded, so passwords stay out of
-files. Where a report or a log quotes such a value from `env.kwargs`, of six characters or more, it is masked too.
+The env's and the wrappers' `kwargs` come back from a stored run as they went in: numbers, text, booleans, null, dates,
+lists, tuples (`!tuple [1, 2]` in YAML) and dicts with such scalars as keys. Any other value must be passed again to
+resume or evaluate. An unquoted `yes`, `no`, `on`, `off` or `None` among them is refused, since YAML reads it as text.
+
+`${env:NAME}` in a value is read from the environment. It is stored and shown unexpanded, which is the best way to pass
+a secret. Among `kwargs`, these are masked wherever a report, an event or a log quotes them:
+
+- the value of such a variable, if it has six characters or more;
+- the password in a URL, and `password=...` or the like in a connection string or a query;
+- text under a key that ends in `password`, `pwd`, `secret`, `token`, `api_key`, `authorization` or the like.
+
+Checkpoints leave the last two kinds out. If they are written in the settings themselves, only the run's `config.yaml`
+holds them, with mode 0600; a resume and `asyncrl eval` read them there. A secret of any other form is not recognised.
 
 There can be at most 65,536 envs and 1,024 workers. A file may have 200 kB, 32 levels of nesting and 100,000 values,
 counting what its aliases stand for. Each algorithm has its own [`auto` values](algorithms.md#defaults).

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -33,6 +34,8 @@ class Disturbed(Audited):
         self._poisoned = self._told("nan")
         if self._told("hang"):
             ctypes.PyDLL(None).sleep(1000)  # native code that holds the GIL
+        if self._told("slow"):
+            time.sleep(1000)  # as a long torch call does, it leaves the GIL to other threads
         if self._told("segfault"):
             ctypes.string_at(0)
         if self._told("raise"):

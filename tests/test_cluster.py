@@ -181,7 +181,7 @@ def test_the_sources_that_are_sent_follow_relative_imports(tmp_path):
     for name, text in {**sources, "lib/secret.py": ""}.items():
         (tmp_path / name).write_text(text)
     context = Context.create(asyncrl.Config(env={"id": f"{tmp_path}/env.py:Env"}), 0)
-    assert gather_code(context.config, context.recipe).files.keys() == {str(tmp_path / name) for name in sources}
+    assert gather_code(context.recipe).files.keys() == {str(tmp_path / name) for name in sources}
 
 
 def test_a_package_that_a_node_lacks_is_named(cli, cluster, monkeypatch):

@@ -1,9 +1,15 @@
 """Settings, as people write them."""
 
+import collections
+import dataclasses
+import datetime
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from asyncrl import Config, ConfigError
 from asyncrl.config.live import changed
@@ -80,6 +86,8 @@ def test_every_problem_is_listed_with_the_nearest_key():
         (CLEAN, ["cluster.address=local"], "host:port"),
         (CLEAN, ["workers.count=5000"], "1024"),
         (CLEAN.encode() + b"# caf\xe9\n", [], "line 6 is not UTF-8"),
+        (CLEAN, ["env.kwargs.x=no"], "env.kwargs.x: no would reach the env as text.*Write false"),
+        ("env: {id: x, wrappers: [{id: w, kwargs: {a: [None]}}]}", [], "kwargs.a.0: None .*Write null"),
         (CLEAN, ["total_steps"], "key=value"),
         (CLEAN, ["total_steps=1.5"], "total_steps"),
         (CLEAN, ["algo=3"], "algo: should hold"),
@@ -132,6 +140,48 @@ def test_what_no_file_can_hold_must_be_passed_again():
     stored = from_text(to_yaml(Config(env={"id": lambda: None, "kwargs": {"data": object()}})))
     with pytest.raises(ConfigError, match=r"(?s)env.id: was <python lambda>.*env.kwargs.data"):
         validate(stored)
+
+
+TIMES = st.datetimes().map(lambda time: time.replace(fold=0))
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.dates() | TIMES
+VALUES = st.recursive(
+    SCALARS, lambda below: st.lists(below) | st.lists(below).map(tuple) | st.dictionaries(SCALARS, below), max_leaves=8
+)
+
+
+@given(VALUES)
+@example({"goal": (1, 2), "on": "no", "<<": "=", "z": (1.0, "1.0", 1e22, -0.0), "null": ()})
+def test_an_argument_comes_back_as_it_went_in(value):
+    stored = to_yaml(validate(from_target(Config(env={"id": "x", "kwargs": {"a": value}}))))
+    assert repr(validate(from_text(stored)).env.kwargs["a"]) == repr(value)
+    assert repr(load(stored).env.kwargs["a"]) == repr(value)
+
+
+@dataclasses.dataclass
+class Goal:
+    x: int
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Goal(1),
+        collections.namedtuple("Point", "x")(1),
+        collections.OrderedDict(a=1),
+        {(0, 1): "wall"},
+        {1},
+        np.float64(1),
+        datetime.timedelta(1),
+        datetime.datetime(2000, 1, 1, fold=1),
+        Path("data"),
+    ],
+    ids=repr,
+)
+def test_any_other_argument_reaches_the_env_whole_and_must_be_passed_again(value):
+    config = validate(from_target(Config(env={"id": "x", "kwargs": {"a": value}})))
+    assert repr(config.env.kwargs["a"]) == repr(value)
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.a: was <python .* pass it again"):
+        validate(from_text(to_yaml(config)))
 
 
 @pytest.mark.parametrize("path", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/**/*.yaml")]), ids=str)

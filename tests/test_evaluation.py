@@ -30,7 +30,8 @@ def test_the_best_checkpoint_is_kept_across_pruning_and_resuming(cli):
     run = cli.run(env("Plain"), *QUICK, *words, "total_steps=960")
     assert run.summary["evaluation"].items() >= {"steps": 960, "return_mean": 10, "best": True}.items()
     run = cli.run("--resume", "total_steps=1280", "env.kwargs.reward=0.5")
-    assert run.summary["evaluation"].items() >= {"steps": 1280, "return_mean": 5, "best": False}.items()
-    assert sorted(path.name for path in (run.dir / "checkpoints").iterdir()) == ["best.ckpt", "step-000000001280.ckpt"]
-    assert checkpoints.find(run.dir, best=True)[0].meta["progress"]["steps"] == 960
-    assert asyncrl.evaluate(run.dir, best=True, episodes=1)["returns"] == [10]
+    assert run.summary["evaluation"].items() >= {"steps": 1280, "return_mean": 5, "best": True}.items()
+    names = sorted(path.name for path in (run.dir / "checkpoints").iterdir())
+    assert names == ["best-before-step-960.ckpt", "best.ckpt", "step-000000001280.ckpt"]
+    assert checkpoints.find(run.dir, best=True)[0].meta["progress"]["steps"] == 1280
+    assert asyncrl.evaluate(run.dir / "checkpoints" / names[0], episodes=1)["returns"] == [10]

@@ -49,7 +49,27 @@ def test_everything_continues(cli, folder):
     for counter in ("updates", "episodes", "elapsed_s"):
         assert (column := [row[counter] for row in run.metrics]) == sorted(column)
 
-    assert cli.run("--resume").summary["steps"] == 672  # a requeued job that had finished
+    again = cli.run("--resume")  # a requeued job that had finished
+    assert again.summary["steps"] == 672 and "Finished" not in again.stderr
+    assert "already reached total_steps" in again.stderr
+
+
+def test_scores_of_another_env_do_not_count_and_every_change_is_listed(cli, folder):
+    run = cli.run("--resume", "total_steps=704", "env.kwargs.reward=0.5", "stop_at_return=9")
+    assert (run.summary["reason"], run.summary["return_mean"]) == ("total_steps", 5)
+    for expected in ("env.kwargs.reward was not set and is now 0.5", "total_steps was 640 and is now 704", "lr=0.01"):
+        assert expected in run.stderr
+    assert run.events("resumed")[-1]["changed"] == ["total_steps", "stop_at_return", "env.kwargs.reward"]
+    assert "reward: 0.5" in checkpoints.find(folder, best=True)[0].meta["config"]
+    assert "reward: 0.5" not in checkpoints.read(folder / "checkpoints/best-before-step-640.ckpt").meta["config"]
+
+
+def test_with_only_the_best_left_the_run_goes_on_from_it(cli, folder):
+    for path in checkpoints.listing(folder / "checkpoints"):
+        path.unlink()
+    run = cli.run(env("Plain"), "--resume", "total_steps=672")
+    assert "Only best.ckpt is left" in run.stderr
+    assert run.events("started")[-1]["steps"] == checkpoints.find(folder, best=True)[0].meta["progress"]["steps"] > 0
 
 
 def test_a_damaged_checkpoint_falls_back_and_sets_metrics_aside(cli, folder):

@@ -135,15 +135,17 @@ def export(path: Path, file: Path, best: bool) -> None:
     from asyncrl.config.sources import from_text
     from asyncrl.policy.export import export as write
     from asyncrl.policy.saved import Policy, code_in
+    from asyncrl.storage.origin import relocated
 
     checkpoint, damaged = checkpoints.find(path, best=best)
+    checkpoint, folders = relocated(checkpoint)
     notes = [f"{problem}. The previous checkpoint is used." for problem in damaged.values()]
     notes += [
         f"Importing {name}, as the checkpoint's settings say." for name in code_in(from_text(checkpoint.meta["config"]))
     ]
     for note in notes:
         click.echo(text.printable(note), err=True)
-    sys.path.append(str(Path.cwd()))
+    sys.path += [str(Path.cwd()), *folders]
     names = write(Policy(checkpoint, trust_code=True), file)
     _result(f"{file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
 

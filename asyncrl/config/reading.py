@@ -9,12 +9,19 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from asyncrl.errors import ConfigError
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 200_000, 32, 100_000
+TUPLE = "!tuple"
+#: Words that YAML reads as text, though they are mostly meant as the value beside them.
+MISLEADING = {
+    spelling: meant
+    for word, meant in (("no", "false"), ("off", "false"), ("yes", "true"), ("on", "true"))
+    for spelling in (word, word.title(), word.upper())
+} | {"None": "null"}
 
 
 class Key(str):
@@ -31,6 +38,9 @@ class _Constructor(SafeConstructor):
             raise ConstructorError(problem=f"cannot read this value: {error}", problem_mark=node.start_mark) from None
 
 
+_Constructor.add_constructor(TUPLE, lambda constructor, node: tuple(constructor.construct_sequence(node, deep=True)))
+
+
 def read_file(path: Path, *, limited: bool) -> Any:
     try:
         with path.open("rb") as file:
@@ -42,8 +52,8 @@ def read_file(path: Path, *, limited: bool) -> Any:
     return read(content, str(path), limited=limited)
 
 
-def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
-    """Only a file's keys, which come as bytes, remember their lines."""
+def read(content: bytes | str, source: str, *, limited: bool = True, key: str = "") -> Any:
+    """Only a file's keys, which come as bytes, remember their lines. `key` is the setting that `content` is for."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -51,6 +61,7 @@ def read(content: bytes | str, source: str, *, limited: bool = True) -> Any:
             return None
         if limited:
             _check(root, source)
+            _refuse_misleading(root, key)
         value = yaml.constructor.construct_document(root)
     except RecursionError:
         raise ConfigError(f"{source} is nested more than {MOST_DEPTH} deep.") from None
@@ -84,6 +95,21 @@ def _check(root: Node, source: str) -> None:
                 )
         else:
             pending += [(part, depth + 1) for item in node.value for part in (item if type(item) is tuple else [item])]
+
+
+def _refuse_misleading(node: Node, key: str) -> None:
+    """Every other setting has a type, but nothing else would catch `render: no` among the env's arguments."""
+    if isinstance(node, MappingNode):
+        for name, below in node.value:
+            _refuse_misleading(below, f"{key}.{name.value}".lstrip("."))
+    elif isinstance(node, SequenceNode):
+        for index, below in enumerate(node.value):
+            _refuse_misleading(below, f"{key}.{index}")
+    elif isinstance(node, ScalarNode) and node.value in MISLEADING and not node.style and "kwargs" in key.split("."):
+        raise ConfigError(
+            f"{key}: {node.value} would reach the env as text, which Python takes for true. Write "
+            f"""{MISLEADING[node.value]}, or for the text "{node.value}" in quotes (in a shell, '"{node.value}"')."""
+        )
 
 
 def _located(value: Any, node: Node, name: str) -> Any:

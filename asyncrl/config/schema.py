@@ -16,6 +16,7 @@ from pydantic import (
 
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, PPOConfig, settings_for
 from asyncrl.config.fields import AUTO, Auto, Code, Count, Number, Positive, Section, Weight, Whole
+from asyncrl.usercode.snapshot import Snapshot
 
 MOST_ENVS = 65_536
 MOST_WORKERS = 1024
@@ -116,12 +117,12 @@ class LearnerConfig(Section):
 
 class CheckpointConfig(Section):
     every_s: Positive = Field(default=60, description="Seconds between checkpoints.")
-    keep: Count = Field(default=3, description="How many are kept, besides the best.")
+    keep: Count = Field(default=3, description="How many are kept, besides the best and those that were requested.")
 
 
 class EvalConfig(Section):
     every_steps: Count | None = Field(
-        default=None, description="Evaluate this often during training, and keep the best."
+        default=None, description="Evaluate this often during training, and choose the best checkpoint by that."
     )
     episodes: Count = Field(default=10, description="Episodes per evaluation.")
     max_episode_steps: Count = Field(default=10_000, description="The cap on an episode of an env with no time limit.")
@@ -166,7 +167,9 @@ class Config(Section):
     log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
     total_steps: Count = Field(default=1_000_000, description="End after this many env steps, rounded up to a batch.")
-    max_time_s: Positive | None = Field(default=None, description="End after this long, counted per invocation.")
+    max_time_s: Positive | None = Field(
+        default=None, description="End training after this long, counted per invocation. A last evaluation follows."
+    )
     stop_at_return: Number | None = Field(
         default=None, description="End at this mean of the last 100 episodes, once every env has finished one."
     )
@@ -181,6 +184,12 @@ class Config(Section):
 
     #: Values that were written with `${env:NAME}`, by their path. They are stored and shown in that form.
     _templates: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+    #: In settings that are sent to another process: the version of the user's files that it is to import.
+    _code: Snapshot | None = PrivateAttr(default=None)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """The snapshot comes first, as unpickling a class among the settings already imports its file."""
+        return {"code": self._code, **super().__getstate__()}
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

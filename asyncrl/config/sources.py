@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from ruamel.yaml import YAML
 
 from asyncrl.config.reading import read, read_file
 from asyncrl.config.schema import Config
+from asyncrl.config.stored import as_settings
 from asyncrl.config.templates import restore
 from asyncrl.errors import ConfigError
 from asyncrl.references import anchor
@@ -21,7 +21,7 @@ Target = str | Path | Callable[..., Any] | Config
 
 def from_target(target: Target) -> Settings:
     if isinstance(target, Config):
-        return anchored(restore(target.model_dump(exclude_unset=True), target._templates), Path.cwd())
+        return anchored(restore(as_settings(target, only_given=True), target._templates), Path.cwd())
     if callable(target):
         return {"env": {"id": target}}
     if not isinstance(target, str | Path):
@@ -46,7 +46,7 @@ def from_file(path: Path, *, limited: bool = True) -> Settings:
 
 def from_text(text: str) -> Settings:
     """Settings that asyncrl itself has stored."""
-    settings: Settings = YAML(typ="safe", pure=True).load(text)
+    settings: Settings = read(text, "The stored settings", limited=False)
     return settings
 
 
@@ -61,14 +61,14 @@ def split_word(word: str) -> tuple[str, Any]:
     key, equals, text = word.partition("=")
     if not equals or not all(key.split(".")):
         raise ConfigError(f"{word!r} is not a setting. Write key=value, such as algo.lr=3e-4.")
-    return key, read(text, f"The value of {key}")
+    return key, read(text, f"The value of {key}", key=key)
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Settings:
     """Keys may be dotted, as on the command line."""
     settings: Settings = {}
     for key, value in keywords.items():
-        plain = value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
+        plain = as_settings(value, only_given=True) if isinstance(value, BaseModel) else value
         settings = merge(settings, anchored(nest(key, plain), Path.cwd()))
     return settings
 
@@ -92,9 +92,7 @@ def merge(base: Settings, top: Settings) -> Settings:
 def anchored(settings: Settings, folder: Path) -> Settings:
     """Spell out the short forms, and make references to files absolute, starting from `folder`."""
 
-    def code(value: Any) -> Any:
-        if isinstance(value, dict) and "id" in value:
-            return {**value, "id": code(value["id"])}
+    def absolute(value: Any) -> Any:
         return anchor(value, folder) if isinstance(value, str) and not value.startswith("${") else value
 
     # A heading with nothing under it, as when its keys are commented out, sets nothing.
@@ -103,11 +101,21 @@ def anchored(settings: Settings, folder: Path) -> Settings:
     if isinstance(env := settings.get("env"), str) or callable(env):
         env = {"id": env}
     if isinstance(env, dict):
-        env = {key: value for key, value in env.items() if value is not None or key not in ("kwargs", "wrappers")}
-        if isinstance(env.get("wrappers"), list):
-            env["wrappers"] = [code(wrapper) for wrapper in env["wrappers"]]
-        settings["env"] = code(env)
-    for section, key in (("model", "encoder"), ("algo", "name")):
+        optional = ("kwargs", "wrappers")
+        settings["env"] = {key: value for key, value in env.items() if value is not None or key not in optional}
+    return map_code(settings, absolute)
+
+
+def map_code(settings: Settings, change: Callable[[Any], Any]) -> Settings:
+    """The settings with `change` applied to each value that names the user's code."""
+
+    def wrapper(value: Any) -> Any:
+        return {**value, "id": change(value["id"])} if isinstance(value, dict) and "id" in value else change(value)
+
+    settings = dict(settings)
+    for section, key in (("env", "id"), ("model", "encoder"), ("algo", "name")):
         if isinstance(values := settings.get(section), dict) and key in values:
-            settings[section] = {**values, key: code(values[key])}
+            settings[section] = {**values, key: change(values[key])}
+    if isinstance(env := settings.get("env"), dict) and isinstance(env.get("wrappers"), list):
+        settings["env"] = {**env, "wrappers": [wrapper(value) for value in env["wrappers"]]}
     return settings

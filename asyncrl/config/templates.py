@@ -9,7 +9,6 @@ from typing import Any
 
 KeyPath = tuple[str | int, ...]
 _PATTERN = re.compile(r"\$\{env:([^}]*)\}")
-_SHORTEST_SECRET = 6
 
 
 def map_leaves(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
@@ -39,16 +38,5 @@ def restore(settings: dict[str, Any], templates: dict[KeyPath, str]) -> dict[str
     return dict(map_leaves(settings, lambda path, value: templates.get(path, value)))
 
 
-def redactor(templates: dict[KeyPath, str]) -> Callable[[str], str]:
-    """A function that puts `${env:NAME}` back wherever a message quotes the value of such an env argument."""
-    names = {name for path, text in templates.items() if "kwargs" in path for name in _PATTERN.findall(text)}
-    # Short values, such as a port, are no secret, and replacing them would garble unrelated numbers.
-    values = {os.environ[name]: name for name in names if len(os.environ.get(name, "")) >= _SHORTEST_SECRET}
-
-    def redact(text: str) -> str:
-        for value in sorted(values, key=len, reverse=True):
-            for form in (value, repr(value)[1:-1]):
-                text = text.replace(form, f"${{env:{values[value]}}}")
-        return text
-
-    return redact
+def variables_in(text: str) -> list[str]:
+    return _PATTERN.findall(text)

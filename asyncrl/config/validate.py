@@ -11,7 +11,8 @@ from pydantic_core import ErrorDetails
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, settings_for
 from asyncrl.config.reading import take_places
 from asyncrl.config.schema import Config
-from asyncrl.config.stored import UNSTORED
+from asyncrl.config.secrets import MASK
+from asyncrl.config.stored import UNSTORED, as_settings
 from asyncrl.config.templates import KeyPath, expand, map_leaves
 from asyncrl.errors import ConfigError
 from asyncrl.references import suggest
@@ -31,6 +32,8 @@ def validate(settings: dict[str, Any], *, needs_env: bool = True) -> Config:
     def find_unstored(path: KeyPath, value: Any) -> None:
         if isinstance(value, str) and value.startswith(UNSTORED):
             problems[path] = f"was {value}, which no file can hold; pass it again"
+        elif isinstance(value, str) and MASK in value:
+            problems[path] = "holds a secret, which checkpoints leave out; pass it again"
 
     map_leaves(expanded, find_unstored)
     try:
@@ -51,7 +54,7 @@ def validate(settings: dict[str, Any], *, needs_env: bool = True) -> Config:
 
 def validate_algo(config: Config, section: type[AlgoConfig]) -> Config:
     """Check `algo` against the settings class of the user's own algorithm."""
-    given = config.algo.model_dump(exclude_unset=True)
+    given = as_settings(config.algo, only_given=True)
     try:
         return config.updated({"algo": section.model_validate(given)})
     except ValidationError as error:

@@ -109,7 +109,9 @@ class Fault:
         return "\n".join(parts + [line for line in (self.outcome, self.advice) if line])
 
     def scrubbed(self, redact: Callable[[str], str]) -> Fault:
-        return replace(self, detail=redact(self.detail), traceback=redact(self.traceback), output=redact(self.output))
+        texts = ("action", "detail", "traceback", "output", "outcome", "advice")
+        redacted: dict[str, Any] = {name: redact(getattr(self, name)) for name in texts}
+        return replace(self, **redacted)
 
     def to_json(self) -> dict[str, Any]:
         phase = None if self.phase is None else self.phase.name.lower()

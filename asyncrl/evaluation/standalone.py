@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncrl import extras
-from asyncrl.config.sources import Settings, from_text, merge
+from asyncrl.config.secrets import MASK, unmasked
+from asyncrl.config.sources import Settings, from_file, from_text, merge
 from asyncrl.config.validate import validate
 from asyncrl.context import Context
 from asyncrl.errors import ConfigError, Fault, RunFailed
 from asyncrl.evaluation.handle import EvaluatorHandle
-from asyncrl.storage import checkpoints
-from asyncrl.storage.layout import is_live
+from asyncrl.storage import checkpoints, layout, provenance
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.origin import relocated
 from asyncrl.supervision import RunProcess
 from asyncrl.telemetry.events import Event
 from asyncrl.units import plural
@@ -32,8 +35,9 @@ async def evaluate(
         if (video := video.absolute()).suffix not in (".mp4", ".webm", ".gif") or not video.parent.is_dir():
             raise ConfigError(f"{video} should end in .mp4, .webm or .gif, and be in a folder that exists.")
     checkpoint, damaged = checkpoints.find(path, best=best)
-    config = validate(merge(from_text(checkpoint.meta["config"]), settings))
-    context = Context.create(config, 0)
+    checkpoint, folders = relocated(checkpoint)
+    config = validate(merge(_with_secrets(checkpoint), settings))
+    context = Context.create(config, 0, folders)
     context.recipe, events = replace(context.recipe, render=bool(video)), context.events
     events.listeners.append(listener)
     for problem in damaged.values():
@@ -41,8 +45,10 @@ async def evaluate(
     code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)
     if imported := [name for name in code if isinstance(name, str) and ":" in name]:
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
+    for change in provenance.code_changes(checkpoint.meta, context):
+        events.emit("code_changed", f"Since this checkpoint was trained, {change}.")
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
-    handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and is_live(path) else 0)
+    handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and layout.is_live(path) else 0)
     result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
     if result.get("error"):
         result["error"] = events.redact(result["error"])
@@ -51,6 +57,15 @@ async def evaluate(
         raise RunFailed(Fault("exception", action, result.get("error") or "", who="the evaluation"))
     steps = checkpoint.meta["progress"]["steps"]
     return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": handle.restarts}
+
+
+def _with_secrets(checkpoint: Checkpoint) -> Settings:
+    """The checkpoint's settings, with the secrets from its run's directory if this user may read them."""
+    settings = from_text(checkpoint.meta["config"])
+    if checkpoint.run_dir and MASK in checkpoint.meta["config"]:
+        with contextlib.suppress(ConfigError):
+            return unmasked(settings, from_file(checkpoint.run_dir / layout.CONFIG, limited=False))
+    return settings
 
 
 async def serve_alone(handle: RunProcess, job: Coroutine[Any, Any, T]) -> T:

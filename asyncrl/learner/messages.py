@@ -1,13 +1,26 @@
-"""What the learner answers. Reading it takes no torch."""
+"""What the learner is told and what it answers. Reading it takes no torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from asyncrl.errors import Fault
 from asyncrl.learner.progress import Progress
 from asyncrl.rollout.data import Shapes
+
+#: Why a checkpoint is written. A requested one is never pruned, and a candidate is for an evaluation.
+Purpose = Literal["periodic", "requested", "candidate", "closing"]
+
+
+@dataclass(frozen=True)
+class SaveTerms:
+    """All that the learner needs to write a checkpoint by itself. `meta` is the supervisor's part of its record."""
+
+    run_dir: Path
+    keep: int
+    meta: dict[str, Any]
 
 
 @dataclass(frozen=True)

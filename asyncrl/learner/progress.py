@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 RECENT_EPISODES = 100
+_ENOUGH_EPISODES = 20
 
 
 @dataclass
@@ -30,6 +31,14 @@ class Progress:
     @property
     def return_mean(self) -> float | None:
         return fmean(self.returns) if self.returns else None
+
+    @property
+    def settled_return(self) -> float | None:
+        """`return_mean`, once it is not just the luck of a few episodes, or of the short ones that end first."""
+        return self.return_mean if self.every_env_finished and len(self.returns) >= _ENOUGH_EPISODES else None
+
+    def without_scores(self) -> Progress:
+        return Progress(self.steps, self.updates, self.episodes)
 
     @property
     def length_mean(self) -> float | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import io
+import contextlib
 import math
 import os
 import signal
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -15,15 +15,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from asyncrl.algorithms import Algorithm, load_algorithm
 from asyncrl.config import Config
+from asyncrl.config.fields import AUTO
 from asyncrl.config.sources import from_text
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
 from asyncrl.learner.fast.stepper import Stepper, wants_stepper
-from asyncrl.learner.messages import Prepared, Updated
+from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
+from asyncrl.learner.saving import Saver, State
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
@@ -54,7 +57,7 @@ class Learner(Service):
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
     def prepare(
-        self, config: Config, description: Description, seeds: Seeds, cores: int, path: Path | None
+        self, config: Config, description: Description, seeds: Seeds, cores: int, path: Path | None, progress: Progress
     ) -> Prepared:
         """Build the algorithm, restore it from `path` if there is one, and prove it with an update that is undone."""
         self.heartbeat.enter(Phase.MODEL)
@@ -62,9 +65,10 @@ class Learner(Service):
         checkpoint = checkpoints.read(path) if path else None
         if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
             raise ConfigError(f"The env's spaces differ from those of the run being resumed: {differences}.")
+        given = {key for key, value in config.algo if key in config.algo.model_fields_set and value != AUTO}
         kind, config = load_algorithm(config)
         config = config.filled(kind.defaults(config, spaces))
-        settings = {f"algo.{key}": value for key, value in config.algo if key != "name"}
+        settings = _resolved(config, given)
         settings["model.activation"] = config.model.activation
         torch.manual_seed(int(Seeds(seeds.seed)))
         model = kind.build_model(config, spaces)
@@ -80,12 +84,13 @@ class Learner(Service):
         threaded = trained >= LARGE_MODEL and self._device.type == "cpu" and not config.deterministic
         torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
         self._check_memory()
-        self._progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
+        self._progress = progress
         self._finished = np.zeros(config.env.count, bool)
         if checkpoint:
             _restore(self._algorithm, config, checkpoint)
         self._before: dict[str, torch.Tensor] = {}
         self._remember(self._algorithm.state_dict())
+        self._saver = Saver(self.heartbeat, spaces.description, State(self._before, progress))
         weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
         shapes = Shapes(
             spaces.obs_specs,
@@ -136,6 +141,7 @@ class Learner(Service):
             return Updated(self._progress, self._arena.weights.latest, {}, fault)
         self._remember(state)
         self._count(batch, updated=learned is not None)
+        self._saver.note(State(self._before, self._progress), int(lags.max()))
         warnings = self._algorithm.take_warnings()
         if learned is None:
             return Updated(self._progress, self._arena.weights.latest, {}, warnings=warnings)
@@ -146,20 +152,11 @@ class Learner(Service):
             self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news, warnings=warnings
         )
 
-    def save(self, folder: Path, name: str | None, keep: int, meta: dict[str, Any]) -> tuple[Path, Progress] | Fault:
-        """Write a checkpoint under `name`, or else as the next periodic one."""
-        self.heartbeat.enter(Phase.SAVE)
-        state = io.BytesIO()
-        torch.save({key: tensor.cpu() for key, tensor in self._before.items()}, state)
-        path = folder / name if name else checkpoints.path_for(folder, self._progress.steps)
-        meta = {**meta, "spaces": self._spaces.description, "progress": asdict(self._progress)}
-        try:
-            folder.mkdir(exist_ok=True)
-            Checkpoint(path, meta, state.getvalue()).write()
-            checkpoints.prune(folder, keep)
-        except OSError as error:
-            return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
-        return path, self._progress
+    def instruct(self, terms: SaveTerms) -> Fault | None:
+        return self._saver.instruct(terms)
+
+    def save(self, purpose: Purpose) -> tuple[Path, int] | Fault:
+        return self._saver.save(purpose)
 
     def close(self) -> None:
         if self._stepper:
@@ -218,6 +215,20 @@ class Learner(Service):
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
         for key, values in zip(self._algorithm.config.log.info_keys, batch.episode_infos[ended].T, strict=True):
             self._progress.add_info(key, values.tolist())
+
+
+def _resolved(config: Config, given: set[str]) -> dict[str, Any]:
+    """The algorithm's settings for the supervisor, which must not import the user's code to read an Enum among them."""
+    settings = {}
+    for key, value in config.algo:
+        if key == "name":
+            continue
+        if value is None or type(value) in (bool, int, float, str):
+            settings[f"algo.{key}"] = value
+        elif key not in given:
+            with contextlib.suppress(PydanticSerializationError):  # then the default of its class applies again
+                settings[f"algo.{key}"] = to_jsonable_python(value)
+    return settings
 
 
 def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:

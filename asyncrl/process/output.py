@@ -10,6 +10,7 @@ from asyncrl.files import append
 LOG_CAP_BYTES = 1 << 20
 _TAIL_BYTES = 2000
 _TAIL_LINES = 12
+_LONGEST_WORD = 500
 
 
 class Output:
@@ -25,15 +26,23 @@ class Output:
 
     def add(self, data: bytes) -> None:
         self._unsaved += data
-        del self._unsaved[: -LOG_CAP_BYTES // 4]
+        if (excess := len(self._unsaved) - LOG_CAP_BYTES // 4) > 0:
+            del self._unsaved[:excess]
+            del self._unsaved[: _cut_word(self._unsaved)]
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
     def tail(self) -> str:
-        return "\n".join(self._tail.decode(errors="replace").splitlines()[-_TAIL_LINES:])
+        tail = self._tail[_cut_word(self._tail) :] if len(self._tail) == _TAIL_BYTES else self._tail
+        return "\n".join(tail.decode(errors="replace").splitlines()[-_TAIL_LINES:])
 
     def take(self) -> bytes:
         data, self._unsaved = bytes(self._unsaved), bytearray()
         return data
+
+
+def _cut_word(data: bytes | bytearray) -> int:
+    """The length of the first word of output whose start was dropped. Half a secret would escape its mask."""
+    return min((at for gap in b" \n" if (at := data.find(gap, 0, _LONGEST_WORD)) >= 0), default=_LONGEST_WORD)
 
 
 def save(path: Path, data: bytes, redact: Callable[[str], str]) -> None:

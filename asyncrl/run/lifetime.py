@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from asyncrl.errors import Fault, RunFailed
-from asyncrl.evaluation.best import CANDIDATE
 from asyncrl.process.serve import first_error, first_fault
 from asyncrl.process.system import quote
 from asyncrl.run.status import snapshot
 from asyncrl.run.training import Finished, Training
-from asyncrl.storage import checkpoints, layout
+from asyncrl.storage import layout
 
-#: How long the learner and the envs get to save and close, once the run has been told to stop.
+#: How long the learner and the envs get once the run has been told to stop. Writing a checkpoint does not count.
 STOP_TIMEOUT_S = 5.0
 _FLUSH_S = 0.5
+_TICK_S = 0.1
 
 
 class Lifetime:
@@ -99,20 +99,41 @@ class Lifetime:
         for chore in chores:
             if not chore.cancelled() and (error := chore.exception()):
                 self._fail(error)
-        if lost := learner.unsaved_steps:
-            kept = f"The last checkpoint is from step {learner.saved[1]:,}" if learner.saved else "There is none"
-            message = f"The learner wrote no closing checkpoint. {kept}, so {lost:,} steps were lost."
-            self._context.events.emit("unsaved", message, steps_lost=lost)
-            if self.ending == "finished":  # a result that was never saved is no result
-                cause = learner.child.lost.result() if learner.child and learner.child.lost.done() else None
-                self._fail(RunFailed(replace(cause or Fault("crash", "was not saved"), outcome=message)))
+        if learner.unsaved_steps:
+            self._report_loss()
+
+    def _report_loss(self) -> None:
+        """Finished updates that are in no checkpoint fail the run, however it was meant to end."""
+        learner = self._training.learner
+        kept = f"The last checkpoint is from step {learner.saved[1]:,}" if learner.saved else "There is none"
+        message = f"The learner wrote no closing checkpoint. {kept}, so {learner.unsaved_steps:,} steps were lost."
+        self._context.events.emit("unsaved", message, steps_lost=learner.unsaved_steps)
+        self._fail(RunFailed(self._cause_of_loss))
+        assert self.error is not None
+        self.error = replace(self.error, outcome=f"{self.error.outcome} {message}".strip())
+
+    @property
+    def _cause_of_loss(self) -> Fault:
+        learner = self._training.learner
+        if not learner.ready.is_set():
+            return Fault("crash", "was being replaced after a fault when the run ended", who=learner.name)
+        assert learner.child is not None
+        if learner.child.lost.done():
+            return learner.child.lost.result()
+        action = f"did not answer the request to save within {STOP_TIMEOUT_S:g} s"
+        return learner.child.attribute(Fault("hang", action, phase=learner.child.heartbeat.read().phase))
 
     async def _run_out_of_patience(self) -> None:
+        """A checkpoint that is being written has `learner.timeout_s`, like any other call to the learner."""
         await self._stop_asked.wait()
-        await asyncio.sleep(STOP_TIMEOUT_S)
+        waited_s = 0.0
+        while waited_s < STOP_TIMEOUT_S or self._training.learner.writing:
+            await asyncio.sleep(_TICK_S)
+            waited_s += 0 if self._training.learner.writing else _TICK_S
 
     async def _conclude(self) -> None:
         directory = self._directory
+        await directory.flush()  # which notices if it has been moved
         for handle in self._training.handles:
             handle.state = "stopped"
         self.ending = self.ending or "stopped"
@@ -123,11 +144,7 @@ class Lifetime:
         status = snapshot(self._training, self.ending, self._reason, self.error, ended_at)
         details = self.error.to_json() if self.error else {}
         self._context.events.emit(self.ending, **details, reason=self._reason, steps=status["steps"])
-        await directory.flush()
-        if not self.refused:
-            await directory.write_json(layout.SUMMARY, status)
-        for name in (layout.STATUS, layout.HTTP, f"{checkpoints.FOLDER}/{CANDIDATE}"):
-            await directory.remove(name)
+        await directory.conclude(None if self.refused else status)
         self._ended_at = ended_at
 
     async def _flush_regularly(self) -> None:

@@ -39,7 +39,7 @@ async def open_run(
         except CheckpointError as error:
             outcome = "Nothing in the directory was changed."
             raise RunFailed(Fault("disk", "cannot be resumed", str(error), outcome=outcome)) from None
-        return Context.create(with_env_count(locked[0].config), locked[0].invocation)
+        return Context.create(with_env_count(locked[0].config), locked[0].invocation, locked[0].folders)
 
     def release() -> None:
         for taken in locked:

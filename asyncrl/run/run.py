@@ -144,9 +144,10 @@ class Run:
         return self._directory.history.columns()
 
     async def checkpoint(self) -> Path:
-        """Write a checkpoint as soon as the learner is free, and return its path."""
+        """Write a checkpoint as soon as the learner is free, and return its path. It is never pruned."""
         self._require_live()
-        saving, ending = asyncio.create_task(self._training.save()), asyncio.create_task(self.lifetime.done.wait())
+        saving = asyncio.create_task(self._training.save("requested"))
+        ending = asyncio.create_task(self.lifetime.done.wait())
         try:
             await asyncio.wait([saving, ending], return_when=asyncio.FIRST_COMPLETED)
             if not saving.done():

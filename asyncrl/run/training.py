@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +10,10 @@ from pathlib import Path
 from asyncrl.collection.pool import Pool
 from asyncrl.collection.slots import Slots
 from asyncrl.context import Context
-from asyncrl.errors import Fault, RunFailed
+from asyncrl.errors import Fault
 from asyncrl.evaluation.best import BestKeeper
 from asyncrl.learner.handle import LearnerHandle
-from asyncrl.learner.messages import Updated
-from asyncrl.process.child import ChildFault
+from asyncrl.learner.messages import Purpose, Updated
 from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.run.startup import Startup
 from asyncrl.run.watchdog import stacks, stall_timeout, watch_for_stall, watch_memory
@@ -25,6 +23,7 @@ from asyncrl.telemetry.bottleneck import TimeSplit
 from asyncrl.telemetry.rates import Clock
 
 _TICK_S = 0.1
+_EDIT_POLL_S = 2.0
 
 
 class Finished(Exception):
@@ -35,7 +34,7 @@ class Training:
     def __init__(self, context: Context, directory: RunDirectory, pool: Pool) -> None:
         self.context, self.directory = context, directory
         self.pool = pool
-        self.learner = LearnerHandle(context, self.pool, directory, self._log_update)
+        self.learner = LearnerHandle(context, self.pool, directory, self._log_update, self._counters)
         self.startup = Startup(context, self.pool, self.learner)
         self.best = BestKeeper(context, directory, self.learner) if context.config.eval.every_steps else None
         saved = directory.checkpoint.meta if directory.checkpoint else {}
@@ -53,7 +52,8 @@ class Training:
     async def run(self) -> None:
         """Never returns: ends with a group that holds `Finished`, or the first failure."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._watch_time())
+            out_of_time = tasks.create_task(self._watch_time())
+            tasks.create_task(self._watch_code())
             tasks.create_task(watch_memory(self.context, lambda: self.handles))
             slots = await self.startup.run(tasks)
             await self._begin(slots)
@@ -62,17 +62,25 @@ class Training:
             tasks.create_task(self._sample_time())
             if self.best:
                 tasks.create_task(self.best.evaluator.keep())
-                tasks.create_task(self.best.evaluate_regularly(self._meta))
+                tasks.create_task(self.best.evaluate_regularly())
 
-            while not (goal := self._goal_reached()):
-                columns = await slots.next_batch()
-                await self.learner.update(columns)
-                slots.release(columns)
-
+            learning = tasks.create_task(self._learn(slots))
+            await asyncio.wait([learning, out_of_time], return_when=asyncio.FIRST_COMPLETED)
+            goal = learning.result() if learning.done() else "max_time_s"
+            learning.cancel()
             slots.set_open(False)
             if self.best:
-                await self.best.evaluate(self._meta())
+                self.learner.drop_update()
+                await self._save_now()  # the evaluation may outlast the job's own time limit
+                await self.best.evaluate()
             raise Finished(goal)
+
+    async def _learn(self, slots: Slots) -> str:
+        while not (goal := self._goal_reached()):
+            columns = await slots.next_batch()
+            await self.learner.update(columns)
+            slots.release(columns)
+        return goal
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -80,21 +88,14 @@ class Training:
         if self.slots:
             self.slots.set_open(not paused)
 
-    async def save(self) -> Path | Fault:
-        while (saved := await self.learner.save(self._meta())) is None:
+    async def save(self, purpose: Purpose) -> Path | Fault:
+        while (saved := await self.learner.save(purpose)) is None:
             pass  # the learner was lost; its replacement is asked
         return saved
 
     async def save_last(self) -> None:
-        """The closing checkpoint. With the handles no longer kept, a learner that is not there will not come."""
-        learner = self.learner
-        if self.slots and learner.child and learner.ready.is_set() and not learner.child.lost.done():
-            learner.child.interrupt()
-            saved = await learner.save(self._meta())
-            with contextlib.suppress(ChildFault):
-                await learner.child.call(learner.child.service.close)
-            if isinstance(saved, Fault):
-                raise RunFailed(replace(saved, outcome=f"{learner.unsaved_steps:,} steps were not saved."))
+        if self.slots:
+            await self.learner.close()
 
     async def store_settings(self) -> None:
         config = self.context.config
@@ -133,6 +134,8 @@ class Training:
         steps = self.learner.progress.steps
         await self.directory.remove(layout.SUMMARY)
         await self.directory.rewind(steps)
+        if not self.directory.locked.fresh:
+            await self.directory.announce_resume(self.startup.chosen)
         stored_config = None
         while stored_config is not self.context.config:  # it may be changed while it is being written
             stored_config = self.context.config
@@ -154,7 +157,17 @@ class Training:
     async def _watch_time(self) -> None:
         while (limit := self.context.config.max_time_s) is None or time.monotonic() - self.clock.started < limit:
             await asyncio.sleep(_TICK_S)
-        raise Finished("max_time_s")
+        if self.slots is None:
+            raise Finished("max_time_s")
+
+    async def _watch_code(self) -> None:
+        code, told = self.context.recipe.code, set[str]()
+        while code.files:
+            await asyncio.sleep(_EDIT_POLL_S)
+            for path in sorted(set(await self.directory.blocking(code.edited)) - told):
+                told.add(path)
+                message = f"{path} has changed. This run keeps the version it began with; a resume uses the new one."
+                self.context.events.emit("code_changed", message, path=path)
 
     async def _sample_time(self) -> None:
         while True:
@@ -171,11 +184,14 @@ class Training:
         while True:
             await asyncio.sleep(_TICK_S)
             if self.learner.unsaved_steps and time.monotonic() - last >= self.context.config.checkpoint.every_s:
-                if isinstance(saved := await self.save(), Fault):
-                    self.context.events.fault(replace(saved, outcome="Training goes on, and will try again."))
+                await self._save_now()
                 last = time.monotonic()
 
-    def _meta(self) -> dict[str, float]:
+    async def _save_now(self) -> None:
+        if self.learner.unsaved_steps and isinstance(saved := await self.save("periodic"), Fault):
+            self.context.events.fault(replace(saved, outcome="The run goes on, and will try again."))
+
+    def _counters(self) -> dict[str, float]:
         return {"elapsed_s": self.clock.elapsed_s(time.monotonic()), "restarts": self.context.events.restarts}
 
     def _log_update(self, updated: Updated) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from asyncrl.files import replacing
 FORMAT = 2
 FOLDER = "checkpoints"
 BEST = "best.ckpt"
+#: While a run is live: the state under evaluation, the one with the highest training return, and room for the last.
+CANDIDATE, PEAK, RESERVE = ".candidate.ckpt", ".peak.ckpt", ".reserve"
+_REQUESTED = "-requested.ckpt"
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,47 @@ class Checkpoint:
     meta: dict[str, Any]
     state: bytes
 
-    def write(self) -> None:
-        with replacing(self.path) as file, zipfile.ZipFile(file, "w") as archive:
+    @property
+    def steps(self) -> int:
+        return int(self.meta["progress"]["steps"])
+
+    @property
+    def run_dir(self) -> Path | None:
+        """None for a file that has been taken out of its run."""
+        folder = self.path.absolute().parent
+        return folder.parent if folder.name == FOLDER else None
+
+    def copy_as_periodic(self) -> None:
+        meta = {key: value for key, value in self.meta.items() if key not in ("evaluation", "training_return")}
+        replace(self, path=path_for(self.path.parent, self.steps), meta=meta).write()
+
+    def write(self, room: Path | None = None) -> None:
+        with replacing(self.path, room=room) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo("meta.json"), json.dumps({**self.meta, "format": FORMAT}))
             archive.writestr(zipfile.ZipInfo("state.pt"), self.state)
 
 
-def path_for(folder: Path, steps: int) -> Path:
-    return folder / f"step-{steps:012d}.ckpt"
+def path_for(folder: Path, steps: int, *, requested: bool = False) -> Path:
+    return folder / f"step-{steps:012d}{_REQUESTED if requested else '.ckpt'}"
 
 
 def listing(folder: Path) -> list[Path]:
-    """The periodic checkpoints, newest first."""
+    """The periodic and the requested checkpoints, newest first."""
     return sorted(folder.glob("step-*.ckpt"), reverse=True)
 
 
+def prunable(folder: Path) -> list[Path]:
+    """The periodic checkpoints, newest first."""
+    return [path for path in listing(folder) if not path.name.endswith(_REQUESTED)]
+
+
+def resumable(folder: Path) -> list[Path]:
+    """What a run can go on from, newest first. The best counts only when nothing else is left."""
+    return listing(folder) or list(folder.glob(BEST))
+
+
 def prune(folder: Path, keep: int) -> None:
-    for path in listing(folder)[keep:]:
+    for path in prunable(folder)[keep:]:
         with contextlib.suppress(PermissionError):  # a reader may have it open; it goes next time
             path.unlink()
 
@@ -63,7 +90,7 @@ def read(path: Path) -> Checkpoint:
 def newest(folder: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The newest checkpoint that loads, if there are any, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
-    for path in listing(folder):
+    for path in resumable(folder):
         try:
             return read(path), damaged
         except NewerFormat:
@@ -81,7 +108,7 @@ def find(path: Path, *, best: bool = False) -> tuple[Checkpoint, dict[Path, str]
         return read(path), {}
     if best:
         if not (path / FOLDER / BEST).exists():
-            raise CheckpointError(f"{path} has no best checkpoint. A run keeps one when eval.every_steps is set.")
+            raise CheckpointError(f"{path} has no best checkpoint. A run writes one with its first checkpoint.")
         return read(path / FOLDER / BEST), {}
     checkpoint, damaged = newest(path / FOLDER)
     if checkpoint is None:

@@ -13,27 +13,33 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncrl.config import Config
-from asyncrl.config.stored import to_yaml
+from asyncrl.config.secrets import Redactor
+from asyncrl.config.stored import dump, to_plain, to_yaml
 from asyncrl.context import Context
 from asyncrl.errors import Fault
-from asyncrl.files import append, patiently, replacing
+from asyncrl.files import append, patiently, replacing, reserve
 from asyncrl.process import output
-from asyncrl.storage import checkpoints, layout
+from asyncrl.storage import best, checkpoints, layout, provenance, resuming
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.locking import LockedDirectory
+from asyncrl.storage.whereabouts import current_path
 from asyncrl.telemetry.events import Event
 from asyncrl.telemetry.history import History
 
 T = TypeVar("T")
 SET_ASIDE = "metrics.set-aside.jsonl"
+_SUMMARY_BYTES = 256 << 10
 
 
 class RunDirectory:
     """A write that fails is reported, and training goes on."""
 
     def __init__(self, locked: LockedDirectory, context: Context, disk: Executor) -> None:
-        self.locked, self.path, self.checkpoint = locked, locked.path, locked.checkpoint
-        self.checkpoints = locked.path / checkpoints.FOLDER
+        self.locked, self.checkpoint = locked, locked.checkpoint
+        self._announced_path = locked.path
+        self._redactor = Redactor(context.config)
+        self._held_output: defaultdict[str, bytes] = defaultdict(bytes)
+        self._stored: tuple[Config, str] | None = None
         self._context, self._disk = context, disk
         self._damaged = locked.damaged or {}
         self._lines: defaultdict[str, list[str]] = defaultdict(list)
@@ -43,6 +49,14 @@ class RunDirectory:
         self._plot_file = f"{layout.TENSORBOARD}/events.out.tfevents.{int(time.time())}.{locked.invocation}"
         context.events.listeners.append(self._note)
 
+    @property
+    def path(self) -> Path:
+        return self.locked.path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / checkpoints.FOLDER
+
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
         # Shielded, so that what was handed to the thread is written even if the caller is cancelled.
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._disk, function, *args))
@@ -51,8 +65,41 @@ class RunDirectory:
         await self.remove(layout.HTTP)
         await self._attempt(layout.LOGS, lambda path: path.mkdir(exist_ok=True))
         await self._attempt(layout.EVENTS, _drop_torn_line)
+        await self._attempt(layout.RESERVE, reserve, _SUMMARY_BYTES)
         if self.locked.fresh:
             await self.record({})
+
+    async def announce_resume(self, chosen: dict[str, Any]) -> None:
+        """Say what differs from the saved run, and set aside a best checkpoint that no longer compares."""
+        await self.consider_peak()  # a kill may have left one
+        message, fields = await self.blocking(resuming.take_stock, self.locked, self._context, chosen)
+        self._context.events.emit("resumed", message, **fields)
+
+    async def describe(self) -> dict[str, Any]:
+        """What a checkpoint records about the settings and the code that it was trained with."""
+        context, config = self._context, self._context.config
+        if self._stored is None or self._stored[0] is not config:
+            self._stored = config, await self.blocking(to_yaml, config)
+        origin = await self.blocking(provenance.origin_of, context, self.path)
+        return {"config": self._stored[1], "code": provenance.code_of(context), "origin": origin}
+
+    async def is_other_env(self, checkpoint: Checkpoint) -> bool:
+        context = self._context
+        return await self.blocking(lambda: provenance.is_other_env(checkpoint.meta, context, to_plain(context.config)))
+
+    async def consider_peak(self) -> None:
+        await self._attempt(checkpoints.FOLDER, best.consider_peak)
+
+    async def conclude(self, summary: dict[str, Any] | None) -> None:
+        """Write the last events and the summary, in the room that was kept, and remove what only a live run needs."""
+        await self.consider_peak()
+        for name in (checkpoints.RESERVE, checkpoints.CANDIDATE):
+            await self.remove(f"{checkpoints.FOLDER}/{name}")
+        await self.flush(last=True)
+        if summary is not None:
+            await self.write_json(layout.SUMMARY, summary, room=layout.RESERVE)
+        for name in (layout.RESERVE, layout.STATUS, layout.HTTP):
+            await self.remove(name)
 
     async def record(self, chosen: dict[str, Any]) -> None:
         """Store the settings. `chosen` are those that `auto` picked for this invocation alone."""
@@ -62,16 +109,20 @@ class RunDirectory:
             "invocation": locked.invocation,
             "chosen": chosen,
             "replaced": locked.replaced,
+            "given": locked.given,
+            "origin": provenance.origin_of(self._context, self.path),
         }
         # Both are handed to the thread at once, so that neither a cancellation nor a later change comes between.
         writes = (self.write_json(layout.RECORD, record), self._attempt(layout.CONFIG, _write_config, config))
         await asyncio.shield(asyncio.gather(*writes))
 
-    async def write_json(self, name: str, content: dict[str, Any], *, sync: bool = True, mode: int = 0o666) -> None:
+    async def write_json(
+        self, name: str, content: dict[str, Any], *, sync: bool = True, mode: int = 0o666, room: str | None = None
+    ) -> None:
         text = json.dumps(content, indent=1, allow_nan=False) + "\n"
 
         def replace(path: Path) -> None:
-            with replacing(path, sync=sync, mode=mode) as file:
+            with replacing(path, sync=sync, mode=mode, room=self.path / room if room else None) as file:
                 file.write(text.encode())
 
         await self._attempt(name, replace)
@@ -79,22 +130,29 @@ class RunDirectory:
     async def remove(self, name: str) -> None:
         await self._attempt(name, lambda path: patiently(lambda: path.unlink(missing_ok=True)))
 
-    async def flush(self) -> None:
+    async def flush(self, *, last: bool = False) -> None:
         """Write out the events, the metrics and the children's output."""
-        lines, self._lines, redact = self._lines, defaultdict(list), self._context.events.redact
+        if self.path != self._announced_path:
+            self._announced_path = self.path
+            self._context.events.emit(
+                "moved", f"The run directory was moved to {self.path}, and the run goes on there."
+            )
+        lines, self._lines = self._lines, defaultdict(list)
         writes = [self._attempt(name, append, "".join(rows).encode()) for name, rows in lines.items()]
         if self._plotted:
             writes.append(self._attempt(self._plot_file, _plot, self._plotted))
             self._plotted = []
         for who, buffered in self._context.children.outputs.items():
-            if data := buffered.take():
+            data = self._held_output[who] + buffered.take()
+            data, self._held_output[who] = (data, b"") if last or not data else self._redactor.split(data)
+            if data:
                 name = f"{layout.LOGS}/{who.removeprefix('the ').replace(' ', '-')}.log"
-                writes.append(self._attempt(name, output.save, data, redact))
+                writes.append(self._attempt(name, output.save, data, self._redactor))
         # The thread works in order, so the last job also waits for what an earlier flush is still writing.
         await asyncio.shield(asyncio.gather(*writes, self.blocking(bool)))
 
     async def reload(self) -> Checkpoint | None:
-        self.checkpoint, self._damaged = await self.blocking(checkpoints.newest, self.checkpoints)
+        self.checkpoint, self._damaged = await self.blocking(lambda: checkpoints.newest(self._at(checkpoints.FOLDER)))
         return self.checkpoint
 
     async def rewind(self, steps: int) -> None:
@@ -117,9 +175,14 @@ class RunDirectory:
         else:
             self._lines[layout.EVENTS].append(json.dumps(event) + "\n")
 
+    def _at(self, name: str) -> Path:
+        """The path of a file of the run, wherever its directory is by now. Blocks."""
+        self.locked.path = current_path(self.path, self.locked.lock)
+        return self.path / name
+
     async def _attempt(self, name: str, action: Callable[..., object], *args: Any) -> None:
         try:
-            await self.blocking(action, self.path / name, *args)
+            await self.blocking(lambda: action(self._at(name), *args))
             self._failing.discard(name)
         except OSError as error:
             if name not in self._failing:
@@ -129,8 +192,10 @@ class RunDirectory:
 
 
 def _write_config(path: Path, config: Config) -> None:
-    with replacing(path) as file:
-        file.write(to_yaml(config).encode())
+    """This is the only file that holds a secret from the settings, and then only its owner may read it."""
+    settings = to_plain(config, with_secrets=True)
+    with replacing(path, mode=0o666 if settings == to_plain(config) else 0o600) as file:
+        file.write(dump(settings).encode())
 
 
 def _plot(path: Path, events: list[Event]) -> None:

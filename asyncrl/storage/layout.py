@@ -14,6 +14,8 @@ FORMAT = 2
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
 STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
 TENSORBOARD = "tensorboard"
+#: Holds room on the disk for the summary while the run is live.
+RESERVE = ".reserve"
 
 
 def is_live(folder: Path) -> bool:

@@ -14,13 +14,15 @@ from typing import IO, Any
 
 from asyncrl import extras
 from asyncrl.config import Config
+from asyncrl.config.changes import flatten
 from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
 from asyncrl.config.stored import to_plain
-from asyncrl.config.validate import validate
+from asyncrl.config.validate import known_keys, validate
 from asyncrl.errors import ConfigError
 from asyncrl.process.system import try_lock
 from asyncrl.storage import checkpoints, layout
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.origin import Origin, relocated
 
 _OURS = (layout.CONFIG, layout.METRICS, layout.EVENTS, layout.STATUS, layout.SUMMARY, layout.HTTP, layout.RECORD)
 _OUR_FOLDERS = (layout.LOGS, checkpoints.FOLDER, layout.TENSORBOARD)
@@ -40,13 +42,19 @@ class LockedDirectory:
     damaged: dict[Path, str] | None = None
     #: The keys that were changed while the run was live, each with the value that it had before.
     replaced: dict[str, Any] = field(default_factory=dict)
+    #: The dotted keys that the user has set, in this invocation or an earlier one.
+    given: list[str] = field(default_factory=list)
+    #: For a resume: the saved settings, the given keys that only they supply, and the folders to import from.
+    saved: Settings = field(default_factory=dict)
+    inherited: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
 
     def discard(self) -> None:
         """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
         if self.fresh:
             for name in _OUR_FOLDERS:
                 shutil.rmtree(self.path / name, ignore_errors=True)
-            for name in _OURS:
+            for name in (*_OURS, layout.RESERVE):
                 (self.path / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 try:
@@ -74,11 +82,11 @@ def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> 
     if taken := [name for name in (*_OURS, *_OUR_FOLDERS) if (folder / name).exists()]:
         lock.close()
         raise ConfigError(f"{folder} already holds {', '.join(taken)}, which a run would overwrite. Choose another.")
-    return LockedDirectory(folder, lock, config, created, fresh=True)
+    return LockedDirectory(folder, lock, config, created, fresh=True, given=[*flatten(settings)])
 
 
 def _holds_run(folder: Path) -> bool:
-    return (folder / layout.RECORD).exists() or bool(checkpoints.listing(folder / checkpoints.FOLDER))
+    return (folder / layout.RECORD).exists() or bool(checkpoints.resumable(folder / checkpoints.FOLDER))
 
 
 def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDirectory:
@@ -92,26 +100,45 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
         checkpoint, damaged = checkpoints.newest(folder / checkpoints.FOLDER)
         # With nothing to continue, a whole new command starts clean of whatever mistake ended the last one.
         starts_over = checkpoint is None and isinstance(env := settings.get("env"), dict) and "id" in env
-        saved = {} if starts_over else _saved_settings(folder, record["chosen"], checkpoint)
+        saved, folders = ({}, []) if starts_over else _saved_settings(folder, record, checkpoint)
         if settings.get("seed", 0) is None:
             del settings["seed"]
         replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
         config = _completed(validate(merge(saved, settings)))
         on_error.pop_all()
-    return LockedDirectory(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
+    locked = LockedDirectory(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
+    now, earlier = flatten(settings), [] if starts_over else record.get("given") or _not_default(saved)
+    locked.inherited = [key for key in dict.fromkeys([*earlier, *replaced]) if key not in now]
+    locked.given, locked.saved, locked.folders = [*locked.inherited, *now], saved, folders
+    return locked
 
 
-def _saved_settings(folder: Path, chosen: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
+def _not_default(saved: Settings) -> list[str]:
+    """The keys that the user must have set, for a run that has no record of them."""
+    defaults = {key: field.default for key, field in known_keys().items()}
+    return [
+        key
+        for key, value in flatten(saved).items()
+        if ".kwargs." in key or defaults.get(key, value) not in (value, "auto")
+    ]
+
+
+def _saved_settings(folder: Path, record: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Settings, list[str]]:
+    """The settings to go on from, and the folders that the user's modules are in."""
     if (folder / layout.CONFIG).exists():
         saved = from_file(folder / layout.CONFIG, limited=False)  # a program may have passed large env.kwargs
+        saved, folders = Origin.of_run(folder).relocate(saved, folder)
+    elif checkpoint:
+        checkpoint, folders = relocated(checkpoint)
+        saved = from_text(checkpoint.meta["config"])
     else:
-        saved = from_text(checkpoint.meta["config"]) if checkpoint else {}
+        return {}, []
     # What `auto` chose for the last machine is chosen afresh for this one.
-    for key, value in chosen.items():
+    for key, value in record["chosen"].items():
         section, _, name = key.rpartition(".")
         if (saved.get(section, {}) if section else saved).get(name) == value:
             saved = merge(saved, nest(key, "auto"))
-    return saved
+    return saved, folders
 
 
 def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str, Any]:

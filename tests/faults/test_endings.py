@@ -9,19 +9,20 @@ import time
 import psutil
 import pytest
 
+from asyncrl.policy.saved import read_tensors
 from asyncrl.storage import checkpoints
 from tests.faults.common import CENTRAL, FAULTY
 from tests.faulty import order
 from tests.harness import ROOT, alive, eventually
 
 
-def interrupt(run, number, everyone=False):
+def interrupt(run, number, everyone=False, code=None):
     """Signal the run's process group as a terminal does, or every process as a scheduler does. Returns the delay."""
     children, sent = psutil.Process(run.process.pid).children(), time.monotonic()
     os.killpg(run.process.pid, number)
     for child in children if everyone else ():
         child.send_signal(number)
-    run.end(128 + number)
+    run.end(code or 128 + number)
     assert "Traceback" not in run.stderr + "".join(log.read_text() for log in run.dir.glob("logs/*"))
     return time.monotonic() - sent
 
@@ -57,10 +58,42 @@ def test_with_the_learner_hung_the_loss_is_stated(cli):
     run.training()
     (cli.folder / "learner-hang").touch()
     run.wait_for(lambda: not (cli.folder / "learner-hang").exists())
-    assert 5 <= interrupt(run, signal.SIGINT) < 10
+    assert 5 <= interrupt(run, signal.SIGINT, code=1) < 10
     kept = checkpoints.find(run.dir)[0].meta["progress"]["steps"]
     assert kept >= saved["steps"] and "wrote no closing checkpoint" in run.stderr
-    assert f"from step {kept:,}, so {run.summary['steps'] - kept:,} steps were lost" in run.stderr
+    assert f"from step {kept:,}, so {run.summary['steps'] - kept:,} steps were lost" in run.summary["error"]["report"]
+
+
+def test_a_stop_during_a_long_gradient_step_saves_the_state_before_it(cli):
+    run = cli.start(*CENTRAL)
+    run.training()
+    (cli.folder / "learner-slow").touch()
+    run.wait_for(lambda: not (cli.folder / "learner-slow").exists())
+    assert cli("stop", "run").stdout.startswith("stopped at step")
+    summary, saved = run.end().summary, checkpoints.find(run.dir)[0]
+    assert saved.meta["progress"]["steps"] == summary["checkpoint"]["steps"] == run.metrics[-1]["steps"] > 0
+    assert read_tensors(saved)["optimizer.steps"] == summary["updates"] and summary["error"] is None
+
+
+def test_a_stop_while_the_learner_is_replaced_fails_with_the_loss(cli):
+    run = cli.start(*CENTRAL)
+    run.kill(first := run.training()["learner"]["pid"])
+    run.kill(run.until(lambda status: status["learner"]["pid"] != first)["learner"]["pid"], signal.SIGSTOP)
+    assert "steps were lost" in cli("stop", "run", code=1).stderr
+    assert run.end(1).summary["error"]["who"] == "the learner"
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_a_slow_disk(cli):
+    (cli.folder / "slow_disk.py").write_text(
+        "import os, time\nfrom asyncrl.algorithms.ppo import PPO\n"
+        "class Slow(PPO):\n    def setup(self):\n        super().setup()\n"
+        "        os.fsync = lambda _: time.sleep(1.6)\n"
+    )
+    run = cli.start(*CENTRAL, "algo.name=slow_disk.py:Slow")
+    run.training()
+    assert interrupt(run, signal.SIGTERM) > 6
+    assert run.summary["checkpoint"]["steps"] == run.summary["steps"]
 
 
 def test_a_second_ctrl_c_exits_at_once(cli):

@@ -22,14 +22,15 @@ def test_a_learner_frozen_at_its_first_update_is_shown_and_replaced(cli):
     assert (run.summary["steps"], run.summary["restarts"]) == (64, 1)
 
 
-def test_a_lost_learner_goes_back_to_the_checkpoint_until_its_budget_is_spent(cli):
-    run = cli.start(*CENTRAL, "checkpoint.every_s=1.5", "learner.max_restarts=2", "learner.timeout_s=4")
-    run.event("checkpoint")
-    for count, misdeed in enumerate(("segfault", "hang")):
+def test_a_lost_learner_goes_back_to_the_checkpoint_and_only_saved_progress_renews_its_budget(cli):
+    run = cli.start(*CENTRAL, "learner.max_restarts=1", "learner.timeout_s=4")
+    for count, misdeed in enumerate(("hang", "segfault")):
+        run.training()
+        cli("checkpoint", "run")
         run.training()
         (cli.folder / f"learner-{misdeed}").touch()
         restored = run.event("restored", after=count)
-        assert restored["steps"] in [event["steps"] for event in run.events("checkpoint")]
+        assert restored["steps"] == run.events("checkpoint")[-1]["steps"]
         assert f"{restored['steps_lost']:,} steps were lost" in restored["message"]
     run.kill(run.training()["learner"]["pid"])
     assert "SIGSEGV" in run.end(1).summary["error"]["message"]

@@ -10,7 +10,7 @@ import pytest
 
 from asyncrl.files import append, replacing
 from asyncrl.storage import checkpoints
-from tests.harness import QUICK, env
+from tests.harness import QUICK, env, lacking
 
 PLAIN = (env("Plain"), *QUICK, "env.kwargs.delay_s=0.002")
 
@@ -31,11 +31,35 @@ def test_a_full_disk_is_reported_and_destroys_nothing(cli):
     run.event("checkpoint")
     resource.prlimit(run.status()["learner"]["pid"], resource.RLIMIT_FSIZE, (10_000, 10_000))
     assert "could not write a checkpoint: File too large" in run.event("fault")["message"]
-    (saved,) = (run.dir / "checkpoints").iterdir()
+    (saved,) = checkpoints.listing(run.dir / "checkpoints")
     run.training()
     run.process.terminate()
-    assert "steps were not saved" in run.end(1).summary["error"]["report"]
-    assert list((run.dir / "checkpoints").iterdir()) == [saved] and checkpoints.read(saved)
+    assert "steps were lost" in run.end(1).summary["error"]["report"]
+    assert {path.name for path in saved.parent.iterdir()} == {saved.name, "best.ckpt"} and checkpoints.read(saved)
+
+
+def test_room_is_kept_for_the_last_checkpoint_and_the_summary(cli):
+    """The run has a small file system of its own, and its env takes every byte that comes free."""
+    if subprocess.run(["sh", "-c", "unshare -Urm mount -t tmpfs none ."], capture_output=True).returncode:
+        lacking("user namespaces")
+    (cli.folder / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=4m none disk && "$@" && rm disk/junk && cp -r disk/run run'
+    words = (env("Hoarder", "keeping"), *QUICK, "total_steps=640", "checkpoint={every_s: 0.2, keep: 1}")
+    stderr = cli.run(*words, dir="disk/run", prefix=("unshare", "-Urm", "sh", "-c", script, "-")).stderr
+    assert "No space left" in stderr
+    status = cli.json("status", "run")
+    assert (status["state"], status["steps"]) == ("finished", 640)
+    assert checkpoints.find(cli.folder / "run")[0].meta["progress"]["steps"] == 640
+
+
+def test_a_run_follows_its_directory_when_that_is_renamed(cli):
+    run = cli.start(*PLAIN)
+    run.training()
+    run.dir = run.dir.rename(cli.folder / "renamed")
+    cli("stop", "renamed")
+    summary = run.end().summary
+    assert summary["dir"] == str(run.dir) and not summary["faults"] and not (cli.folder / "run").exists()
+    assert checkpoints.find(run.dir)[0].meta["progress"]["steps"] == summary["steps"] == run.metrics[-1]["steps"]
 
 
 def test_failed_writes_leave_whole_files(tmp_path):
@@ -77,7 +101,8 @@ def test_one_core_and_no_dev_shm_are_enough(cli):
     assert len(status["workers"]) == 1
     for child in (status["learner"], *status["workers"]):
         process = psutil.Process(child["pid"])
-        assert process.num_threads() <= 2  # one works, and one waits to be asked for the stack
+        # One works and one waits to be asked for the stack. The learner's third waits to save at a stop.
+        assert process.num_threads() <= (3 if child is status["learner"] else 2)
         assert not [region.path for region in process.memory_maps() if region.path.startswith("/dev/shm")]
     run.stop()
 

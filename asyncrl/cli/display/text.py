@@ -58,7 +58,10 @@ def event_text(event: dict[str, Any]) -> str | None:
             f"Model on {event['learner.device']}, {event['parameters']:,} parameters: {event['model']}."
         )
     if name == "evaluation":
-        return f"Evaluation at step {event['steps']:,}: {scores(event)}{' The best so far.' if event['best'] else ''}"
+        text = f"Evaluation at step {event['steps']:,}: {scores(event)}{' The best so far.' if event['best'] else ''}"
+        if skipped := event.get("skipped"):
+            text += f" Skipped {plural(skipped, 'evaluation')} for lack of time; raise eval.every_steps."
+        return text
     if name in ("paused", "unpaused"):
         return f"The run is {name}."
     if name == "stopping" and event["reason"] == "SIGINT":
@@ -109,6 +112,8 @@ def ending(status: dict[str, Any]) -> str:
         f"{state.capitalize()}{why} after {status['steps']:,} steps in {duration(status['elapsed_s'])} "
         f"({status['steps_per_s']:,.0f} steps/s)."
     ]
+    if state == "finished" and status["steps"] and not status["steps_per_s"] and status["reason"] != "max_time_s":
+        lines = [f"Nothing was trained: at step {status['steps']:,}, the run had already reached {status['reason']}."]
     if status["return_mean"] is None:
         lines.append("No episode has ended.")
     else:

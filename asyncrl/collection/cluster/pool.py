@@ -130,7 +130,7 @@ class ClusterPool(Pool):
         """For as long as one link lasts. Its hosts end with it."""
         context, attached = self.context, False
         if not self._hosts and self.probe.value is None:
-            self._code = await context.children.blocking(gather_code, context.config, context.recipe)
+            self._code = await context.children.blocking(gather_code, context.recipe)
         for number in list(self._hosts):
             self._forget(number)
         self._nodes, self._outgoing = nodes, Outgoing()

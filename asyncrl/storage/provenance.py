@@ -1,0 +1,56 @@
+"""What a checkpoint was trained on, and whether its scores still count."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.changes import changes
+from asyncrl.config.sources import from_text
+from asyncrl.context import Context
+from asyncrl.storage.origin import Origin
+
+Meta = dict[str, Any]
+
+
+def origin_of(context: Context, run_dir: Path) -> dict[str, Any]:
+    return asdict(Origin(str(run_dir.resolve()), context.cwd, list(context.recipe.code.folders)))
+
+
+def code_of(context: Context) -> dict[str, Any]:
+    """What a checkpoint records of the user's code."""
+    code = context.recipe.code
+    return {"env": [*code.env_digests.values()], "model": [*code.model_digests.values()], "objects": context.objects}
+
+
+def code_changes(meta: Meta, context: Context) -> list[str]:
+    """A sentence for each part of the user's code that is not as the checkpoint knew it."""
+    return _env_code_changes(meta, context) + _edited_files(meta, context, "model")
+
+
+def _edited_files(meta: Meta, context: Context, part: str) -> list[str]:
+    if "code" not in meta:  # format 1 does not say
+        return []
+    digests = context.recipe.code.env_digests if part == "env" else context.recipe.code.model_digests
+    return [f"the code in {path} has changed" for path, digest in digests.items() if digest not in meta["code"][part]]
+
+
+def _env_code_changes(meta: Meta, context: Context) -> list[str]:
+    found = _edited_files(meta, context, "env")
+    before = meta.get("code", {}).get("objects")
+    if before and context.objects and before != context.objects:
+        found.append("a function or an object that was passed for the env has changed")
+    return found
+
+
+def setting_changes(meta: Meta, settings: dict[str, Any]) -> dict[str, str]:
+    return changes(from_text(meta["config"]), settings)
+
+
+def is_other_env(meta: Meta, context: Context, settings: dict[str, Any]) -> bool:
+    """Whether the checkpoint's returns were earned on another env than that of `settings`, which are as stored."""
+    keys = setting_changes(meta, settings)
+    if any(key.startswith(("env.id", "env.kwargs.", "env.wrappers", "env.max_episode_steps")) for key in keys):
+        return True
+    return "env.vector" in keys or bool(_env_code_changes(meta, context))
