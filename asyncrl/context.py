@@ -35,7 +35,7 @@ class Context:
     cores: int
     children: Children
     events: Events
-    #: The working directory at the start, and a fingerprint of the Python objects among the env's settings.
+    #: The working directory at the start, and a fingerprint of what the env's stored settings leave out.
     cwd: str = ""
     objects: str | None = None
 

@@ -92,6 +92,11 @@ def test_with_no_checkpoint_that_loads_nothing_is_touched(cli, folder):
     assert contents(folder) == before
 
 
+def test_a_run_that_left_no_status_is_shown_at_its_checkpoint(cli, folder):
+    (folder / "summary.json").unlink()
+    assert cli.json("status", folder).items() >= {"state": "failed", "steps": 640}.items()
+
+
 def test_a_newer_format_is_not_taken_for_damage(folder, monkeypatch):
     newest = checkpoints.find(folder)[0]
     with monkeypatch.context() as later_release:

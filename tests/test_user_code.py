@@ -7,6 +7,11 @@ import sys
 import pytest
 
 import asyncrl
+from asyncrl.config.sources import from_keywords
+from asyncrl.config.stored import to_plain, to_yaml
+from asyncrl.config.validate import validate
+from asyncrl.context import Context
+from asyncrl.storage import provenance
 from tests.harness import QUICK, Cli
 
 pytestmark = pytest.mark.xdist_group("user code")
@@ -67,6 +72,31 @@ def test_a_file_may_import_relatively(cli, package):
         (cli.folder / "my-project/__init__.py").touch()
         (cli.folder / "my-project/sim/__init__.py").write_text("from .game import Game")
     cli("check", "my-project/sim/game.py:Game", "--steps", 5)
+
+
+def test_only_what_the_env_is_made_of_makes_it_another(tmp_path, monkeypatch):
+    def begin(password="first", **env):
+        kwargs = {"split": "train", "level": "${env:LEVEL}", "dsn": f"db://me:{password}@host", "data": "rules.py"}
+        config = validate(from_keywords({"env": {"id": f"{tmp_path}/game.py:Game", "kwargs": kwargs, **env}}))
+        return Context.create(config, 0)
+
+    def is_other(**changes):
+        return provenance.is_other_env(meta, now := begin(**changes), to_plain(now.config))
+
+    write_game(tmp_path, pay=1)
+    monkeypatch.setenv("LEVEL", "1")
+    first = begin()
+    meta = {"config": to_yaml(first.config), "code": provenance.code_of(first), "origin": {"cwd": first.cwd}}
+    (tmp_path / "train.py").write_text("steps = 5")
+    write_game(tmp_path, pay="1  # a comment")
+    assert not is_other(password="second", count=3) and is_other(max_episode_steps=5)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("LEVEL", "2")
+        elsewhere.chdir(tmp_path.parent)
+        assert is_other()
+        assert [note.split()[0] for note in provenance.stranded_paths(meta, begin())] == ["env.kwargs.data"]
+    write_game(tmp_path, pay=2)
+    assert is_other()
 
 
 def test_a_lambda_is_known_again_in_another_process_unless_it_has_changed(tmp_path):

@@ -23,7 +23,7 @@ _INSIDE = re.compile(
     rf"(?i)://[^/\s:]*:([^/\s]+)@|(?:{_NAME})\s*=\s*(?:'([^']+)'|\"([^\"]+)\"|\{{([^}}]+)\}}|([^\s;&]+))"
 )
 #: A shorter value may be a port or a count, and masking it inside other words would garble them.
-_SHORTEST = 6
+SHORTEST_SECRET = 6
 
 
 def masked(path: KeyPath, value: Any) -> Any:
@@ -55,10 +55,12 @@ class Redactor:
         map_leaves(arguments, self._note_literal, ("kwargs",))
         for path, template in config._templates.items():
             for name in variables_in(template) if "kwargs" in path else ():
-                if len(value := os.environ.get(name, "")) >= _SHORTEST:
+                if len(value := os.environ.get(name, "")) >= SHORTEST_SECRET:
                     self._note(value, f"${{env:{name}}}")
         forms = sorted(self._masks, key=len, reverse=True)
-        patterns = [re.escape(form) if len(form) >= _SHORTEST else rf"(?<!\w){re.escape(form)}(?!\w)" for form in forms]
+        patterns = [
+            re.escape(form) if len(form) >= SHORTEST_SECRET else rf"(?<!\w){re.escape(form)}(?!\w)" for form in forms
+        ]
         self._pattern = re.compile("|".join(patterns) or "(?!)")
 
     def __call__(self, text: str) -> str:
@@ -81,7 +83,9 @@ class Redactor:
             self._note(secret, MASK)
 
     def _note(self, secret: str, mask: str) -> None:
-        lines = [line for line in secret.splitlines() if len(line) >= _SHORTEST]  # a report may indent a key's lines
+        lines = [
+            line for line in secret.splitlines() if len(line) >= SHORTEST_SECRET
+        ]  # a report may indent a key's lines
         for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], unquote(secret), *lines):
             self._masks[form] = mask
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import io
+import os
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -14,8 +15,8 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from asyncrl.config.reading import MISLEADING, TUPLE
 from asyncrl.config.schema import Config
-from asyncrl.config.secrets import masked
-from asyncrl.config.templates import KeyPath, map_leaves, restore
+from asyncrl.config.secrets import SHORTEST_SECRET, masked
+from asyncrl.config.templates import KeyPath, map_leaves, restore, variables_in
 from asyncrl.usercode.fingerprint import fingerprint, importable_name
 
 #: Starts the text that stands in for a value which only exists inside the calling program.
@@ -71,9 +72,12 @@ def dump(settings: dict[str, Any]) -> str:
 
 
 def env_objects(config: Config) -> str | None:
-    """A fingerprint of the values under `env` that no file can hold, if there are any."""
+    """A fingerprint of what the stored settings do not say about the env: Python objects, and variables' values."""
     unstored: list[Any] = []
     _storable(as_settings(config.env), ("env",), unstored)
+    names = [name for path, text in config._templates.items() if path[0] == "env" for name in variables_in(text)]
+    # A longer value may be a secret, which even a fingerprint would help to guess.
+    unstored += [value for name in sorted(names) if len(value := os.environ.get(name, "")) < SHORTEST_SECRET]
     return fingerprint(unstored) if unstored else None
 
 

@@ -47,6 +47,8 @@ async def evaluate(
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
     for change in provenance.code_changes(checkpoint.meta, context):
         events.emit("code_changed", f"Since this checkpoint was trained, {change}.")
+    for message in provenance.stranded_paths(checkpoint.meta, context):
+        events.emit("relative_path", message)
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
     handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and layout.is_live(path) else 0)
     result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))

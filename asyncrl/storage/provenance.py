@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.changes import changes
+from asyncrl.config.changes import changes, flatten
 from asyncrl.config.sources import from_text
 from asyncrl.context import Context
 from asyncrl.storage.origin import Origin
@@ -40,8 +41,19 @@ def _env_code_changes(meta: Meta, context: Context) -> list[str]:
     found = _edited_files(meta, context, "env")
     before = meta.get("code", {}).get("objects")
     if before and context.objects and before != context.objects:
-        found.append("a function or an object that was passed for the env has changed")
+        found.append("a function, an object or an environment variable in the env's settings has changed")
     return found
+
+
+def stranded_paths(meta: Meta, context: Context) -> list[str]:
+    """A sentence for each argument of the env that named a file from the working directory of that time."""
+    if (before := meta.get("origin", {}).get("cwd")) in (None, context.cwd):
+        return []
+    return [
+        f"{key} is a relative path. It started from {before}, and now starts from {context.cwd}."
+        for key, value in flatten(context.config.env.kwargs, "env.kwargs.").items()
+        if isinstance(value, str) and value and not Path(value).anchor and os.path.exists(Path(before, value))  # noqa: PTH110
+    ]
 
 
 def setting_changes(meta: Meta, settings: dict[str, Any]) -> dict[str, str]:

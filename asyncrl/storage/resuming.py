@@ -29,7 +29,7 @@ def take_stock(locked: LockedDirectory, context: Context, chosen: dict[str, Any]
     }
     edits = provenance.code_changes(meta, context)
     kept = {key: brief(now[key]) for key in locked.inherited if key in now and key not in changed}
-    lines = []
+    lines = provenance.stranded_paths(meta, context)
     if checkpoint.path.name == checkpoints.BEST:
         lines.append(f"Only {checkpoints.BEST} is left, so the run goes on from its step, {checkpoint.steps:,}.")
     if changed or edits:

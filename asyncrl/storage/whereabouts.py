@@ -21,7 +21,11 @@ def current_path(last_known: Path, lock: IO[bytes]) -> Path:
             return os.path.samestat(held, path.stat())
         return False
 
-    if not held.st_nlink or is_held(last_known / layout.LOCK):
+    if is_held(last_known / layout.LOCK):
+        return last_known
+    if not held.st_nlink:
+        if (last_known / layout.LOCK).exists():  # another run has taken the name since, and the two must not mix
+            (last_known := last_known.with_name(f"{last_known.name}-{held.st_ino}")).mkdir(exist_ok=True)
         return last_known
     open_files = (Path(file.path) for file in psutil.Process().open_files())
     return next((path.parent for path in open_files if is_held(path)), last_known)

@@ -10,6 +10,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from asyncrl.usercode.snapshot import Snapshot
@@ -30,7 +31,8 @@ def take_snapshot(env: bytes, model: bytes, earlier_folders: Sequence[str]) -> S
     named = [*_named_files(env_words), *_named_files(model_words)]
     project = [*(path.parent for path in named), *([Path(script).parent] if script else []), Path.cwd()]
     search = _Search([folder.resolve() for folder in (*project, *map(Path, earlier_folders))])
-    env_digests, model_digests = search.follow(env_words), search.follow(model_words)
+    env_digests, model_digests = search.follow(_certain(env_words)), search.follow(_certain(model_words))
+    search.follow(env_words + model_words)  # any other word may be a module that a function imports when it is called
     for package in search.packages:
         for path in package.rglob("*.py"):
             search.read(path)
@@ -44,24 +46,22 @@ class _Search:
         self.files: dict[str, bytes] = {}
         self.packages: set[Path] = set()
         self.used: set[Path] = set()
+        self._outline = cache(_outline)
+        self._names_in = cache(_names_in)
+        # A package that is installed as editable is the user's too, if the settings name it themselves.
+        self._editable = [folder for entry in sys.path if not _is_library(folder := Path(entry).resolve())]
 
     def follow(self, words: list[str]) -> dict[str, str]:
         """A digest of each file that the words lead to. Comments and layout do not change it."""
-        # A package that is installed as editable is the user's too, if the settings name it themselves.
-        editable = [folder for entry in sys.path if not _is_library(folder := Path(entry).resolve())]
         pending = _named_files(words)
         for word in words:
-            pending += self._find(word.partition(":")[0], [*self.project, *editable])
+            pending += self._find(word.partition(":")[0], [*self.project, *self._editable])
         digests: dict[str, str] = {}
         while pending:
             if str(path := pending.pop()) in digests or (source := self.read(path)) is None:
                 continue
-            try:
-                tree = ast.parse(source)
-            except (SyntaxError, ValueError):  # the worker reports it, with its line
-                tree = ast.parse("")
-            digests[str(path)] = hashlib.sha256(ast.unparse(tree).encode(errors="replace")).hexdigest()[:16]
-            for module, level in _imports(tree):
+            digests[str(path)], imports = self._outline(source)
+            for module, level in sorted(imports):
                 if level:
                     pending += self._find(module or "__init__", list(path.parents)[level - 1 : level])
                 else:
@@ -83,6 +83,8 @@ class _Search:
         if not all(part.isidentifier() and len(part) < 100 for part in parts) or parts[0] in ("asyncrl", "__main__"):
             return []
         for folder in folders:
+            if parts[0] not in self._names_in(folder):
+                continue
             stems = [folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
             candidates = [*(stem / "__init__.py" for stem in stems), stems[-1].with_suffix(".py")]
             if found := [path for path in candidates if os.path.isfile(path)]:  # noqa: PTH113
@@ -98,12 +100,34 @@ def _words(pickled: bytes) -> list[str]:
     return list(dict.fromkeys(word for _, word, _ in pickletools.genops(pickled) if isinstance(word, str)))
 
 
+def _certain(words: list[str]) -> list[str]:
+    """Those that are sure to name code. With `split: train` among the arguments, `train.py` is no part of the env."""
+    return [word for word in words if ":" in word or word in sys.modules]
+
+
 def _named_files(words: list[str]) -> list[Path]:
     return [Path(source).resolve() for word in words if (source := word.rpartition(":")[0]).endswith(".py")]
 
 
 def _is_library(folder: Path) -> bool:
     return any(map(folder.is_relative_to, _LIBRARIES)) or any(folder.glob("*.dist-info"))
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return {path.name.removesuffix(".py") for path in folder.iterdir()}
+    except OSError:
+        return set()
+
+
+def _outline(source: bytes) -> tuple[str, set[tuple[str, int]]]:
+    """The digest of a file's code, and its imports."""
+    try:
+        tree = ast.parse(source)
+        code = ast.unparse(tree).encode(errors="replace")
+    except (SyntaxError, ValueError, RecursionError):  # if it cannot be imported either, the worker reports that
+        tree, code = ast.parse(""), source
+    return hashlib.sha256(code).hexdigest()[:16], set(_imports(tree))
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[str, int]]:

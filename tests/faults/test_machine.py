@@ -10,6 +10,7 @@ import pytest
 
 from asyncrl.files import append, replacing
 from asyncrl.storage import checkpoints
+from asyncrl.storage.whereabouts import current_path
 from tests.harness import QUICK, env, lacking
 
 PLAIN = (env("Plain"), *QUICK, "env.kwargs.delay_s=0.002")
@@ -60,6 +61,16 @@ def test_a_run_follows_its_directory_when_that_is_renamed(cli):
     summary = run.end().summary
     assert summary["dir"] == str(run.dir) and not summary["faults"] and not (cli.folder / "run").exists()
     assert checkpoints.find(run.dir)[0].meta["progress"]["steps"] == summary["steps"] == run.metrics[-1]["steps"]
+
+
+def test_a_run_whose_directory_was_deleted_keeps_out_of_its_successors(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    with (folder / ".lock").open("ab") as lock:
+        (folder / ".lock").unlink()
+        assert current_path(folder, lock) == folder
+        (folder / ".lock").touch()
+        elsewhere = current_path(folder, lock)
+        assert elsewhere != folder and elsewhere.is_dir() and current_path(elsewhere, lock) == elsewhere
 
 
 def test_failed_writes_leave_whole_files(tmp_path):
