@@ -118,7 +118,7 @@ def test_running_moments_equal_those_of_all_rows(seed, sizes):
         moments.update(torch.from_numpy(batch))
     rows = np.concatenate(batches).astype(np.float64)
     np.testing.assert_allclose(moments.mean, rows.mean(0), atol=1e-3)
-    np.testing.assert_allclose(moments.variance, rows.var(0), rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(moments.spread**2, rows.var(0), rtol=1e-3, atol=1e-5)
 
 
 def test_flat_adam_steps_as_torch_does():

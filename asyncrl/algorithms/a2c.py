@@ -13,13 +13,13 @@ from torch import Tensor
 from asyncrl.algorithms.estimators import generalized_advantages
 from asyncrl.algorithms.policy_gradient import PolicyGradient
 from asyncrl.config import Config
-from asyncrl.config.algorithms import ActorCriticConfig
+from asyncrl.config.algorithms import A2CConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.rollout import Rollout
 
 
-class A2C(PolicyGradient[ActorCriticConfig]):
-    Settings = ActorCriticConfig
+class A2C(PolicyGradient[A2CConfig]):
+    Settings = A2CConfig
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:

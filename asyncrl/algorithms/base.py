@@ -19,6 +19,8 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError, Fault
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.base import Model
+from asyncrl.models.outliers import Guard
+from asyncrl.models.zoom import Zoom
 from asyncrl.rollout import Rollout
 
 Metrics = dict[str, Tensor | float]
@@ -44,6 +46,9 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards).to(self.device)
         #: Call this in place of `gradient_step`. The learner may put a compiled one here.
         self.step: Callable[..., Terms] = self.gradient_step
+        self._guards = [self.scale_rewards.guard, *(x for x in model.modules() if isinstance(x, Guard))]
+        self._zooms = [x for x in model.modules() if isinstance(x, Zoom)]
+        self._primed, self._steps_seen = False, 0
         self.setup()
 
     def setup(self) -> None:
@@ -71,6 +76,17 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         """The part that is published to the workers and used to act."""
         return ActorCritic(spaces, config.model)
 
+    def learn_from(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
+        """What the runtime calls with each batch: `update`, after the preparations that every algorithm needs."""
+        self._steps_seen = steps + rollout.rewards.numel()
+        if not self._primed:
+            for zoom in self._zooms:
+                if (radius := zoom.search(rollout)) is not None:
+                    return {"action_radius": radius}
+            self.model.prime(rollout)
+            self._primed = True
+        return self.update(self.scale_rewards.without_outliers(rollout), steps)
+
     @abstractmethod
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         """Learn from one batch and return metrics, or only keep it and return None. `steps` came before it."""
@@ -85,7 +101,22 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
 
     def take_warnings(self) -> list[Fault]:
         """What the user should be told about the data of the last update."""
-        return []
+        warnings = []
+        for guard in self._guards:
+            if outlier := guard.take_outlier():
+                step = self._steps_seen - int(guard.clock) + outlier.time
+                field = guard.field if len(guard.usual) == 1 else f"{guard.field}[{outlier.element}]"
+                warning = Fault(
+                    "bad_data",
+                    "gave an outlier",
+                    f"{field} is {outlier.value:.6g} near step {step:,} of the run, far beyond its usual size",
+                    who="an env",
+                    env=outlier.env,
+                    outcome="Such values are clipped, and learned in full if they recur. Later ones are not reported.",
+                    advice="If it stands for a failure or a missing value, have the env raise an exception instead.",
+                )
+                warnings.append(warning)
+        return warnings
 
     def buffer_bytes(self) -> int:
         """The memory that any replay may grow to."""

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from asyncrl.algorithms.base import Terms
-from asyncrl.algorithms.off_policy import OffPolicy, Target
+from asyncrl.algorithms.off_policy import OffPolicy
+from asyncrl.algorithms.target import Target, evaluating
 from asyncrl.config import Config
 from asyncrl.config.algorithms import DQNConfig
 from asyncrl.envs.spaces import Spaces
@@ -72,7 +73,7 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
     def _q_and_target(self, batch: Transitions[Tensor]) -> tuple[Tensor, Tensor]:
         """Double Q-learning: the online network picks the next action, and the target network values it."""
         model = self.model
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(model.encoder):
             following = model.encoder.prepare(batch.next_obs)
             best = model.best(model.forward(following), batch.next_obs)
             target = batch.returns + batch.discounts * model.value_of(self.target.network.forward(following), best)

@@ -17,6 +17,7 @@ from asyncrl.rollout import Rollout
 
 class Impala(PolicyGradient[ImpalaConfig]):
     Settings = ImpalaConfig
+    value_share = 0.5  # as in the paper
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:

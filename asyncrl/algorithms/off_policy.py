@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from asyncrl.algorithms.base import Algorithm, M, Metrics, Terms, steps_for_batch
 from asyncrl.algorithms.minibatches import averaged
@@ -17,13 +16,13 @@ from asyncrl.config import Config
 from asyncrl.config.algorithms import ReplayConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
-from asyncrl.models.tensors import lerp_each, to_tensor
+from asyncrl.models.outliers import LARGEST
+from asyncrl.models.tensors import to_tensor
 from asyncrl.replay.buffer import Replay, Transitions
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
 S = TypeVar("S", bound=ReplayConfig)
-N = TypeVar("N", bound=nn.Module)
 #: Minibatches drawn from the replay in one go, if their observations are small. Priorities are that many steps old.
 _DRAWN_TOGETHER, _DRAWN_BYTES = 16, 1 << 23
 _LEAST_BATCHES = 8
@@ -84,7 +83,9 @@ class OffPolicy(Algorithm[S, M]):
         """Transitions on the device, with scaled returns and raw observations."""
         raw, device = self._replay.read(places), self.device
         obs, next_obs = ([to_tensor(leaf, device) for leaf in leaves] for leaves in (raw.obs, raw.next_obs))
-        returns = self.scale_rewards(to_tensor(raw.returns, device))
+        # The very first reward is stored as it came, and may since have proved an outlier.
+        most = min(self.settings.n_steps * float(self.scale_rewards.guard.bound), LARGEST)
+        returns = self.scale_rewards(to_tensor(raw.returns.clip(-most, most), device))
         return Transitions(obs, to_tensor(raw.actions, device), returns, to_tensor(raw.discounts, device), next_obs)
 
     def _store(self, rollout: Rollout[Tensor]) -> None:
@@ -114,17 +115,3 @@ def _split(drawn: Transitions[Tensor], size: int) -> list[Transitions[Tensor]]:
     obs, next_obs = (zip(*(x.split(size) for x in leaves), strict=True) for leaves in (drawn.obs, drawn.next_obs))
     others = (x.split(size) for x in (drawn.actions, drawn.returns, drawn.discounts))
     return [Transitions(*fields) for fields in zip(obs, *others, next_obs, strict=True)]
-
-
-class Target(nn.Module, Generic[N]):
-    """A lagging copy of a network's parameters."""
-
-    def __init__(self, source: N) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(source).requires_grad_(False)
-        self._ours: list[Tensor] = list(self.network.parameters())
-        self._theirs: list[Tensor] = list(source.parameters())
-
-    @torch.no_grad()
-    def follow(self, rate: float) -> None:
-        lerp_each(self._ours, self._theirs, rate)

@@ -24,6 +24,9 @@ S = TypeVar("S", bound=ActorCriticConfig)
 class PolicyGradient(Algorithm[S, ActorCritic]):
     """One RMSProp step for each group of whole columns, on targets from the networks as they then are."""
 
+    #: The value loss is this share of the mean squared error.
+    value_share = 1.0
+
     def setup(self) -> None:
         self.optimizer = self.optimizer_for(self.model.parameters(), RMSPROP)
 
@@ -55,7 +58,7 @@ class PolicyGradient(Algorithm[S, ActorCritic]):
             scaled = replace(rollout, rewards=self.scale_rewards(rollout.rewards))
             targets, advantages = self.estimate(scaled, values, next_values, log_ratios.exp())
         policy_loss = -(log_prob * advantages.flatten()).mean()
-        value_loss = 0.5 * (values - targets).square().mean()
+        value_loss = self.value_share * (values - targets).square().mean()
         loss = policy_loss + algo.value_weight * value_loss - algo.entropy_weight * entropy
         return {
             "policy_loss": policy_loss,

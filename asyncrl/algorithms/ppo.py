@@ -23,6 +23,8 @@ from asyncrl.models.actor_critic import ActorCritic, Inputs
 from asyncrl.rollout import Rollout
 
 _MOST_IMPORTANCE = 2.0
+#: The ratio of two narrow Gaussians can overflow, and an infinity has no gradient even where it is clipped.
+_MOST_LOG_RATIO = 20.0
 # The KL penalty's constants are BatchPPO's (Hafner et al., 2017).
 _KL_FACTOR, _KL_BAND, _KL_CUTOFF_WEIGHT = 1.5, 0.3, 1000.0
 
@@ -113,6 +115,8 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
         policy, values = self.model.forward(inputs)
         log_prob, entropy = policy.log_prob_and_entropy(actions)
         log_ratio = log_prob - start_log_prob
+        if self.spaces.continuous:
+            log_ratio = log_ratio.clamp(max=_MOST_LOG_RATIO)
         ratio = log_ratio.exp()
         if start_policy is None:
             clipped = ratio.clamp(1 - algo.clip_range, 1 + algo.clip_range)

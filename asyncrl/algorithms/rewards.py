@@ -1,20 +1,27 @@
-"""Reward normalisation."""
+"""Clipping stray rewards, and scaling all of them."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.algorithms.estimators import discounted_sums
 from asyncrl.models.normalizer import RunningMoments
+from asyncrl.models.outliers import LARGEST, Clipper
+from asyncrl.models.tensors import widened
 from asyncrl.rollout import Rollout
+
+#: In usual sizes: the most that one reward counts for in the statistics.
+_MOST_COUNTED = 10
 
 
 class RewardScaler(nn.Module):
     """Divides rewards by the running spread of the discounted return so far in each episode.
 
     Where rewards are rare the spread is tiny, so the divisor is at least a tenth of the largest reward. Clipping
-    instead would make a small prize and a large one look alike.
+    them all instead would make a small prize and a large one look alike.
     """
 
     largest: Tensor
@@ -22,29 +29,47 @@ class RewardScaler(nn.Module):
     def __init__(self, gamma: float, enabled: bool = True) -> None:
         super().__init__()
         self.moments = RunningMoments(1)
+        self.guard = Clipper("reward")
         self.register_buffer("largest", torch.zeros(()))
         self._gamma, self._enabled = gamma, enabled
         #: By env: its incarnation and the return of its unfinished episode. A rebuilt env starts from 0.
         self._carried: dict[int, tuple[int, float]] = {}
 
+    def without_outliers(self, rollout: Rollout[Tensor]) -> Rollout[Tensor]:
+        """The batch with its outliers clipped. That is done whether or not rewards are scaled."""
+        guard = self.guard
+        before = float(guard.usual)
+        if guard.observe(rollout.rewards[..., None, None], rollout.envs):
+            return rollout
+        if before > _MOST_COUNTED * float(guard.usual):  # the statistics rest on a first reward that was a stray one
+            self.moments.count.zero_()
+            self.moments.mean.zero_()
+            self.largest.zero_()
+            self._carried.clear()
+        return replace(rollout, rewards=guard.forward(rollout.rewards))
+
     def observe(self, rollout: Rollout[Tensor]) -> None:
-        """Take a batch into the statistics. The batch keeps its raw rewards, which a memory may be fed."""
-        if self._enabled:
-            self.moments.update(self.running_returns(rollout).view(-1, 1))
-            self.largest.clamp_(min=rollout.rewards.abs().max())
+        """Take a batch into the statistics. The batch keeps its unscaled rewards, which a memory may be fed."""
+        if not self._enabled:
+            return
+        largest, most = float(rollout.rewards.abs().max()), _MOST_COUNTED * float(self.guard.usual)
+        if 0 < most < largest:
+            rollout, largest = replace(rollout, rewards=rollout.rewards.clamp(-most, most)), most
+        self.moments.update(self.running_returns(rollout).view(-1, 1).clamp_(-LARGEST, LARGEST))
+        self.largest.clamp_(min=largest)
 
     def forward(self, rewards: Tensor) -> Tensor:
         if not self._enabled:
             return rewards
         # Where every return so far is the same, there is no spread, and their size is the only scale to go by.
-        spread = (self.moments.variance + 1e-4 * self.moments.mean.square() + 1e-16).sqrt()
-        return rewards / torch.maximum(spread, self.largest / 10)
+        spread = torch.hypot(self.moments.spread, self.moments.mean / 100)
+        return rewards / torch.maximum(spread, self.largest / 10).clamp(min=1e-36)
 
     def running_returns(self, rollout: Rollout[Tensor]) -> Tensor:
         """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]"""
         goes_on = ~(rollout.terminated | rollout.truncated)
-        decay = self._gamma * torch.cat([torch.ones_like(goes_on[:1]), goes_on[:-1]]).float()
-        returns = discounted_sums(rollout.rewards.flip(0), decay.flip(0)).flip(0)
+        decay = self._gamma * widened(torch.cat([torch.ones_like(goes_on[:1]), goes_on[:-1]]))
+        returns = discounted_sums(widened(rollout.rewards).flip(0), decay.flip(0)).flip(0)
         reach = decay.cumprod(0)
         # One by one, because a batch may hold two successive columns of one env.
         ends = zip((returns[-1] * goes_on[-1]).tolist(), (reach[-1] * goes_on[-1]).tolist(), strict=True)

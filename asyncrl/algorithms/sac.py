@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.algorithms.base import Terms
-from asyncrl.algorithms.off_policy import OffPolicy, Target
+from asyncrl.algorithms.off_policy import OffPolicy
+from asyncrl.algorithms.target import Target, evaluating
 from asyncrl.config import Config
 from asyncrl.config.algorithms import SACConfig
 from asyncrl.envs.actions import is_bounded
@@ -52,12 +53,12 @@ class SAC(OffPolicy[SACConfig, SquashedGaussian]):
     def gradient_step(self, lr: Tensor, batch: Transitions[Tensor], noise: Tensor) -> Terms:
         actor, temperature = self.model, self.log_temperature.detach().exp()
         obs = actor.encoder.prepare(batch.obs)
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(actor.encoder):
             following = actor.encoder.prepare(batch.next_obs)
             next_actions, next_log_prob = actor.forward(following, noise[0])
             soft_value = self.target.network.forward(following, next_actions).amin(1) - temperature * next_log_prob
             target = batch.returns + batch.discounts * soft_value
-        q = self.critics.forward(obs, batch.actions)
+        q = self.critics.forward(obs, actor.relative(batch.actions))
         q_loss = (q - target[:, None]).square().mean()
         grad_norm = self.critic_optimizer.step(q_loss, lr)
 

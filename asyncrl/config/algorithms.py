@@ -42,6 +42,10 @@ class ActorCriticConfig(AlgoConfig):
     value_weight: Weight = Field(default=0.5, description="The weight of the value loss.")
 
 
+class A2CConfig(ActorCriticConfig):
+    value_weight: Weight = Field(default=0.25, description="The weight of the value loss.")
+
+
 class PPOConfig(ActorCriticConfig):
     gae_lambda: Fraction = Field(default=0.95, description="The trace decay of the advantage estimate.")
     objective: Literal["clip", "kl"] = Field(default="clip", description="Clip the ratio, or penalise the KL.")
@@ -88,7 +92,7 @@ class UncheckedConfig(AlgoConfig):
 BUILT_IN: dict[str, tuple[str, type[AlgoConfig]]] = {
     "ppo": ("asyncrl.algorithms.ppo:PPO", PPOConfig),
     "impala": ("asyncrl.algorithms.impala:Impala", ImpalaConfig),
-    "a2c": ("asyncrl.algorithms.a2c:A2C", ActorCriticConfig),
+    "a2c": ("asyncrl.algorithms.a2c:A2C", A2CConfig),
     "dqn": ("asyncrl.algorithms.dqn:DQN", DQNConfig),
     "sac": ("asyncrl.algorithms.sac:SAC", SACConfig),
 }

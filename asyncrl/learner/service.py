@@ -30,6 +30,7 @@ from asyncrl.learner.saving import Saver, State
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.policy.saved import read_tensors
+from asyncrl.policy.upgrade import upgraded
 from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment, keep_freed_memory, memory_limit
@@ -126,7 +127,7 @@ class Learner(Service):
         batch = gather(self._arena.rollouts, columns)
         lags = self._arena.weights.latest - batch.versions
         try:
-            learned = self._algorithm.update(self._on_device(batch), self._progress.steps)
+            learned = self._algorithm.learn_from(self._on_device(batch), self._progress.steps)
             metrics = {
                 name: float(x.item() if isinstance(x, torch.Tensor) else x) for name, x in (learned or {}).items()
             }
@@ -232,7 +233,7 @@ def _resolved(config: Config, given: set[str]) -> dict[str, Any]:
 
 
 def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:
-    saved = read_tensors(checkpoint)
+    saved = upgraded(read_tensors(checkpoint), algorithm.state_dict())
     ours: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in algorithm.state_dict().items()}
     theirs: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in saved.items()}
     # The one setting that changes what the weights mean and leaves their shapes alone.

@@ -109,7 +109,8 @@ class ActorCritic(Model):
         values = self.critic.forward(features).view(steps + 1, columns)
         next_values = values[1:].detach()
         if final is not None:
-            final_values = self.critic.forward(final).detach().take(final_rows(rollout.truncated).clamp(min=0))
+            rows = final_rows(rollout.truncated).flatten().clamp(min=0)
+            final_values = self.critic.forward(final).detach().index_select(0, rows).view(steps, columns)
             next_values = torch.where(rollout.truncated, final_values, next_values)
         return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
 

@@ -37,6 +37,12 @@ class Model(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the N `envs`: raw actions, their packed distribution and the next state. No noise is greedy."""
 
+    def prime(self, rollout: Rollout[Tensor]) -> None:
+        """Give statistics that have seen nothing yet a start, so that the first update sees sensible numbers."""
+        for keeper, values in self.encoder.statistics([x[:-1] for x in rollout.obs]):
+            keeper.prime(values, rollout.envs)
+
     def observe(self, rollout: Rollout[Tensor]) -> None:
         """Move the observation statistics. That changes the policy, so it belongs at the end of an update."""
-        self.encoder.observe([x[:-1].flatten(0, 1) for x in rollout.obs])
+        for keeper, values in self.encoder.statistics([x[:-1] for x in rollout.obs]):
+            keeper.observe(values, rollout.envs)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.tensors import CPU
+from asyncrl.models.zoom import LEAST_LOG_STD, zoom_for
 
 #: Finite, so that a forbidden action's probability times its log is 0 and not NaN.
 _FORBIDDEN = -1e9
@@ -89,17 +90,19 @@ class ActionHead(nn.Module):
                 self._runs[-1][0] += 1
             else:
                 self._runs.append([1, n])
-        self.log_std = nn.Parameter(torch.full((self._continuous,), initial_log_std)) if self._continuous else None
+        self.zoom = zoom_for(spaces, initial_log_std)
+        log_std = torch.full((self._continuous,), max(initial_log_std, LEAST_LOG_STD))  # the zoom supplies the rest
+        self.log_std = nn.Parameter(log_std) if self._continuous else None
         self.input_size = self._logits + self._continuous
         self.packed_size = self._logits + 2 * self._continuous
 
     def forward(self, output: Tensor, mask: Tensor | None) -> Distribution:
         if not self._logits:
-            return Distribution([], output, self.log_std)
+            return Distribution([], *self._gaussian(output))
         logits, mean = output.split([self._logits, self._continuous], 1) if self._continuous else (output, None)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)
-        return Distribution(self._split(logits), mean, self.log_std)
+        return Distribution(self._split(logits), *self._gaussian(mean))
 
     def unpack(self, packed: Tensor) -> Distribution:
         logits, mean, log_std = packed.split([self._logits, self._continuous, self._continuous], 1)
@@ -113,7 +116,14 @@ class ActionHead(nn.Module):
     def encode(self, actions: Tensor) -> Tensor:
         """Raw actions [..., A] as a network's input [..., input_size]."""
         picks = [F.one_hot(actions[..., i].long(), n).float() for i, n in enumerate(self._choices)]
-        return torch.cat([*picks, actions[..., len(picks) :].clamp(-1, 1)], -1)
+        numbers = actions[..., len(picks) :].clamp(-1, 1)
+        return torch.cat([*picks, self.zoom.relative(numbers) if self.zoom else numbers], -1)
+
+    def _gaussian(self, mean: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        zoom, log_std = self.zoom, self.log_std
+        if zoom is None or mean is None or log_std is None:
+            return mean, log_std
+        return torch.addcmul(zoom.centre, zoom.gain, mean), log_std + zoom.gain.log()
 
     def _split(self, logits: Tensor) -> list[Tensor]:
         if len(self._runs) <= 1:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,15 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Leaf, Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models import layers
-from asyncrl.models.normalizer import RunningMoments
+from asyncrl.models.normalizer import Standardizer
+from asyncrl.models.outliers import Clipper
 from asyncrl.models.tensors import to_tensor
 
 _WIDEST_ONE_HOT = 1024
 _EMBEDDING = 32
 _SMALLEST_PICTURE = 36
 _SMALLEST_GRID = 4
+Statistics = list[tuple[Standardizer | Clipper, Tensor]]
 
 
 class Part(nn.Module):
@@ -33,26 +36,55 @@ class Part(nn.Module):
     def prepare(self, x: Tensor) -> Tensor:
         return x
 
-    def observe(self, x: Tensor) -> None:
-        """Move any running statistics."""
+    def statistics(self, x: Tensor) -> Statistics:
+        """Whatever keeps running statistics of x [T, B, ...], with x laid out for it."""
+        return []
 
     def forward(self, x: Tensor) -> Tensor:
         return x
 
 
-class Numbers(Part):
-    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+class Measured(Part):
+    """Values of a Box. They are standardised, or else only have their outliers clipped."""
+
+    def __init__(self, leaf: Leaf, channels: int, normalize: bool) -> None:
         super().__init__()
-        self.size, self.summary = leaf.size, "standardised" if normalize else "as it is"
-        self.moments = RunningMoments(leaf.size) if normalize else None
-        self._standardize: Callable[[Tensor], Tensor] = self.moments.standardize if self.moments else lambda x: x
+        self._channels = channels
+        self.moments = Standardizer(leaf, channels) if normalize else None
+        self.guard = Clipper(leaf.name) if not normalize and leaf.kind == "Box" and leaf.dtype.itemsize > 1 else None
+        self._scaled = [module for module in (self.moments, self.guard) if module]  # quicker to reach than a submodule
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        return x if x.ndim == 2 else x.reshape(-1, self._channels)
 
     def prepare(self, x: Tensor) -> Tensor:
-        return self._standardize((x if x.ndim == 2 else x.reshape(-1, self.size)).float())
+        x = self.channels_last(x)
+        return self._scaled[0].forward(x) if self._scaled else x
 
-    def observe(self, x: Tensor) -> None:
+    def statistics(self, x: Tensor) -> Statistics:
+        grid = x.shape[:2]
         if self.moments:
-            self.moments.update(x.reshape(-1, self.size).float())
+            return [(self.moments, self.channels_last(x.flatten(0, 1)).reshape(*grid, -1, self._channels))]
+        return [(self.guard, x.reshape(*grid, -1, 1))] if self.guard else []
+
+
+class Numbers(Measured):
+    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+        super().__init__(leaf, leaf.size, normalize)
+        self.size, self.summary = leaf.size, "standardised" if normalize else "as it is"
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return super().prepare(x).float()
+
+
+class Raw(Measured):
+    """A leaf on its way to the user's encoder."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf, 1, normalize=False)
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        return x
 
 
 class Choices(Part):
@@ -90,37 +122,27 @@ class Words(Part):
         return total / (x != 0).sum(1, keepdim=True).clamp(min=1).float().sqrt() / 2
 
 
-class Image(Part):
+class Image(Measured):
     """A picture or a grid, with its channels first or last, and perhaps a stack of those."""
 
     in_bfloat16 = False
 
     def __init__(self, leaf: Leaf, axis: int, config: ModelConfig) -> None:
-        super().__init__()
         height, width = leaf.shape[axis : axis + 2]
-        self._layout = (math.prod(leaf.shape[:axis]), height, width, math.prod(leaf.shape[axis + 2 :]))
         channels, is_picture = leaf.size // (height * width), min(height, width) >= _SMALLEST_PICTURE
-        self.is_picture = is_picture
+        gain = 1 / 255 if is_picture and leaf.dtype.name == "uint8" and leaf.high.max() == 255 else 1.0
+        super().__init__(leaf, channels, config.normalize_observations and gain == 1 and leaf.dtype.kind != "b")
+        self._layout = (math.prod(leaf.shape[:axis]), height, width, math.prod(leaf.shape[axis + 2 :]))
+        self.is_picture, self._gain = is_picture, gain
         if is_picture:
             network = (layers.nature_cnn if config.cnn == "nature" else layers.impala_cnn)(channels)
             self.size, self.summary = (512, "Nature CNN") if config.cnn == "nature" else (256, "IMPALA CNN")
         else:
             network, self.size, self.summary = layers.grid_cnn(channels, min(height, width)), 128, "small CNN"
         self.summary += f" over {height}x{width}x{channels}"
-        self._gain = 1 / 255 if is_picture and leaf.dtype.name == "uint8" and leaf.high.max() == 255 else 1.0
-        normalize = config.normalize_observations and self._gain == 1 and leaf.dtype.kind != "b"
-        self.moments = RunningMoments(channels) if normalize else None
         self.convolutions = nn.Sequential(*network)
         outputs = self.convolutions(torch.zeros(1, channels, height, width)).numel()
         self.linear = layers.orthogonal(nn.Linear(outputs, self.size))
-
-    def prepare(self, x: Tensor) -> Tensor:
-        x = self._channels_last(x)
-        return self.moments.standardize(x.float()) if self.moments else x
-
-    def observe(self, x: Tensor) -> None:
-        if self.moments:
-            self.moments.update(self._channels_last(x).flatten(0, 2).float())
 
     def forward(self, x: Tensor) -> Tensor:
         # Convolutions are fastest with the channels last in memory, which these permutations leave in place.
@@ -129,39 +151,50 @@ class Image(Part):
             features: Tensor = self.linear(maps.permute(0, 2, 3, 1).flatten(1))
         return features.float().relu_()
 
-    def _channels_last(self, x: Tensor) -> Tensor:
+    def channels_last(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], *self._layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
 
 
-class Encoder(nn.Module):
-    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
+class ByLeaf(nn.Module):
+    """Has a part for each leaf. A mask after the leaves is ignored."""
+
+    def __init__(self, parts: list[Part]) -> None:
         super().__init__()
+        self._parts = parts
+        self.parts = nn.ModuleList(parts)
+
+    def prepare(self, obs: Sequence[Tensor]) -> list[Tensor]:
+        """obs: [N, ...] per leaf."""
+        return [part.prepare(x) for part, x in zip(self._parts, obs, strict=False)]
+
+    def statistics(self, obs: Sequence[Tensor]) -> Statistics:
+        """obs: [T, B, ...] per leaf."""
+        return [pair for part, x in zip(self._parts, obs, strict=False) for pair in part.statistics(x)]
+
+
+class Encoder(ByLeaf):
+    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         leaves = spaces.observation.leaves
-        self._parts = [_part_for(leaf, config) for leaf in leaves]
-        self.parts = nn.ModuleList(self._parts)
+        super().__init__([_part_for(leaf, config) for leaf in leaves])
         self.size = sum(part.size for part in self._parts)
         self.summary = "; ".join(f"{leaf.name}: {part.summary}" for leaf, part in zip(leaves, self._parts, strict=True))
 
-    def prepare(self, obs: Sequence[Tensor]) -> list[Tensor]:
-        """obs: [N, ...] per leaf. A mask after the leaves is ignored."""
-        return [part.prepare(x) for part, x in zip(self._parts, obs, strict=False)]
-
-    def observe(self, obs: Sequence[Tensor]) -> None:
-        for part, x in zip(self._parts, obs, strict=False):
-            part.observe(x)
+    def train(self, mode: bool = True) -> Self:
+        """It has no modes, and walking its modules twice an update would show in short ones."""
+        return self
 
     def forward(self, prepared: Sequence[Tensor]) -> Tensor:
         features = [part.forward(x) for part, x in zip(self._parts, prepared, strict=False)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
-class UserEncoder(nn.Module):
+class UserEncoder(ByLeaf):
     """The user's module. It gets raw values in the space's nesting: int64 for choices and text, else float32."""
 
     def __init__(self, spaces: Spaces, factory: Callable[..., object]) -> None:
         from asyncrl.envs.describe import to_gymnasium
 
-        super().__init__()
+        super().__init__([Raw(leaf) for leaf in spaces.observation.leaves])
         self._tree = spaces.observation
         module = factory(to_gymnasium(spaces.observation))
         if not isinstance(module, nn.Module):
@@ -174,12 +207,6 @@ class UserEncoder(nn.Module):
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise ConfigError(f"model.encoder's module gave {found} for 2 observations, expected (2, features).")
         self.size, self.summary = features.shape[1], f"{type(module).__name__} from model.encoder"
-
-    def prepare(self, obs: Sequence[Tensor]) -> list[Tensor]:
-        return list(obs[: len(self._tree.leaves)])
-
-    def observe(self, obs: Sequence[Tensor]) -> None:
-        pass
 
     def forward(self, prepared: Sequence[Tensor]) -> Tensor:
         pairs = zip(self._tree.leaves, prepared, strict=False)
@@ -196,8 +223,8 @@ def build_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder:
 
 def set_precision(networks: nn.Module, precision: str) -> None:
     """Only a CNN over pictures does enough arithmetic to gain from bfloat16. Its weights stay float32."""
-    if precision != "float32":
-        torch.backends.cuda.matmul.allow_tf32 = True
+    # torch's own default is TF32 for cuDNN's convolutions and recurrent layers.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "float32"
     for module in networks.modules():
         if isinstance(module, Image):
             module.in_bfloat16 = module.is_picture and precision == "bfloat16"

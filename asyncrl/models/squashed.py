@@ -15,8 +15,10 @@ from asyncrl.models.base import Model
 from asyncrl.models.encoders import build_encoder
 from asyncrl.models.layers import MLP
 from asyncrl.models.tensors import CPU
+from asyncrl.models.zoom import zoom_for
 
 _LOG_STD_RANGE = (-10.0, 2.0)
+_NEAR_ONE = 1 - 1e-7
 
 
 class SquashedGaussian(Model):
@@ -25,15 +27,26 @@ class SquashedGaussian(Model):
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__(spaces, config)
         self.network = MLP([self.encoder.size, *config.hidden, 2 * self.action_size], config.activation, 0.01)
+        least, most = _LOG_STD_RANGE
+        log_std_bias = self.network.get_parameter(f"layers.{len(config.hidden)}.bias")[self.action_size :]
+        nn.init.constant_(log_std_bias, min(max(config.initial_log_std, least), most))
+        self.zoom = zoom_for(spaces)
         self.summary = f"{self.encoder.summary}; actor and twin critics {config.hidden}"
 
     def forward(self, prepared: Sequence[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Differentiable samples [N, A] for that normal noise, and their log densities [N]."""
+        """Differentiable samples [N, A] for that normal noise, and their log densities [N], in `relative` terms."""
         mean, log_std = self._gaussian(prepared)
         u = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays finite where tanh saturates.
         log_density = 2 * (u + F.softplus(-2 * u)) - log_std - 0.5 * noise.square()
-        return u.tanh(), log_density.sum(1) - self.action_size * (2 * math.log(2) + 0.5 * math.log(2 * math.pi))
+        if self.zoom:
+            log_density = log_density + self.zoom.gain.log()
+        constant = self.action_size * (2 * math.log(2) + 0.5 * math.log(2 * math.pi))
+        return self.relative(u.tanh()), log_density.sum(1) - constant
+
+    def relative(self, raw: Tensor) -> Tensor:
+        """Raw actions as the critics take them."""
+        return self.zoom.relative(raw) if self.zoom else raw
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return torch.randn(rows, self.action_size, generator=generator, device=CPU)
@@ -46,7 +59,13 @@ class SquashedGaussian(Model):
 
     def _gaussian(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         mean, log_std = self.network.forward(self.encoder.forward(prepared)).chunk(2, 1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
+        log_std = log_std.clamp(*_LOG_STD_RANGE)
+        if not self.zoom:
+            return mean, log_std
+        # The zoom comes before the tanh, which can then still reach the whole Box.
+        centre = self.zoom.centre.clamp(-_NEAR_ONE, _NEAR_ONE)
+        slope = self.zoom.gain / (1 - centre * centre)
+        return torch.addcmul(0.5 * ((1 + centre) / (1 - centre)).log(), slope, mean), log_std + slope.log()
 
 
 class TwinCritics(nn.Module):

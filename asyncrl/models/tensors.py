@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.data import Array
 
-# Apple GPUs have no float64, and torch has few kernels for wide unsigned integers.
-_NARROWED = {np.dtype("float64"): np.float32, **{np.dtype(f"uint{bits}"): np.int64 for bits in (16, 32, 64)}}
+# torch has few kernels for wide unsigned integers, and Apple GPUs have no float64.
+_CONVERTED: dict[np.dtype[Any], type] = {np.dtype(f"uint{bits}"): np.int64 for bits in (16, 32, 64)}
+_CONVERTED_FOR_APPLE = _CONVERTED | {np.dtype("float64"): np.float32}
 CPU = torch.device("cpu")
 
 
 def to_tensor(array: Array, device: torch.device = CPU) -> torch.Tensor:
     """Pixels cross as bytes. On the CPU the tensor may share the array's memory."""
-    narrowed = _NARROWED.get(array.dtype)
-    tensor = torch.from_numpy(array if narrowed is None else array.astype(narrowed))
+    converted = (_CONVERTED if device is CPU or device.type != "mps" else _CONVERTED_FOR_APPLE).get(array.dtype)
+    tensor = torch.from_numpy(array if converted is None else array.astype(converted))
     return tensor if device is CPU else tensor.to(device)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the widest floats that its device has."""
+    return tensor.float() if tensor.is_mps else tensor.double()
 
 
 def memory_of(tensor: torch.Tensor) -> int:

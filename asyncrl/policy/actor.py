@@ -9,6 +9,7 @@ import torch
 from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
+from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.runner import ModelRunner
 from asyncrl.rollout.data import Array
@@ -23,6 +24,8 @@ class Actor:
     ) -> None:
         kind, config = load_algorithm(config)
         self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
+        if device.type == "cuda" and config.learner.precision == "float32":
+            set_precision(self._model, "float32")
         self._tensors = self._model.state_dict()
         self._board, self._run_model = board, ModelRunner(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)

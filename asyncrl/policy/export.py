@@ -15,6 +15,9 @@ from asyncrl.envs.spaces import Leaf
 from asyncrl.files import replacing
 from asyncrl.policy.saved import Policy
 
+#: Pinned, so that a newer torch does not write files that a deployed runtime refuses.
+OPSET = 20
+
 
 class _Whole(nn.Module):
     """The greedy policy with all that surrounds it, for a batch of envs."""
@@ -25,7 +28,7 @@ class _Whole(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         count = len(self._spaces.obs_specs)
-        obs, memory = [x.float() if x.dtype == torch.float64 else x for x in inputs[:count]], inputs[count:]
+        obs, memory = inputs[:count], inputs[count:]
         state = torch.cat([memory[0][:, :-1], memory[1][:, None]], 1) if memory else torch.zeros(0)
         raw, _, state = self.model.act(obs, state, None, torch.zeros(0))
         actions = [_decode(raw[:, columns], leaf) for leaf, columns in raw_columns(self._spaces)]
@@ -51,6 +54,7 @@ def export(policy: Policy, path: Path) -> dict[str, list[str]]:
                 input_names=inputs,
                 output_names=outputs,
                 dynamic_shapes=([{0: batch}] * len(example),),
+                opset_version=OPSET,
                 verbose=False,
             )
     finally:

@@ -22,6 +22,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, CheckpointError
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.runner import ModelRunner
+from asyncrl.policy.upgrade import upgraded
 from asyncrl.rollout.data import Array
 from asyncrl.storage.checkpoints import Checkpoint
 
@@ -68,7 +69,7 @@ class Policy:
         self.spaces = Spaces(checkpoint.meta["spaces"])
         with torch.random.fork_rng([]), CPU:  # the caller's random stream and default device are not ours
             self.model = kind.build_model(config, self.spaces).float().eval().requires_grad_(False)
-        tensors = read_tensors(checkpoint).items()
+        tensors = upgraded(read_tensors(checkpoint), self.model.state_dict(prefix="model.")).items()
         self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors if k.startswith("model.")})
         self._observations, self._decode = Observations(self.spaces), ActionDecoder(self.spaces)
         self._rows, self._run_model = self.spaces.new_rows(1), ModelRunner(self.model, CPU, taped=config.built_in)
