@@ -63,6 +63,7 @@ def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
 
 def test_export_from_the_command_line(cli):
     need("onnxruntime")
+    import onnx
     import onnxruntime
 
     cli.run("Pendulum-v1", *QUICK, "total_steps=320")
@@ -70,6 +71,7 @@ def test_export_from_the_command_line(cli):
     assert [path.name for path in cli.folder.glob("p.*")] == ["p.onnx"] and b"asyncrl/" not in (
         cli.folder / "p.onnx"
     ).read_bytes()
+    assert [entry.version for entry in onnx.load("p.onnx").opset_import] == [20]
     obs, policy = np.random.default_rng(0).normal(size=(300, 3)).astype("f"), asyncrl.load_policy("run")
     (actions,) = onnxruntime.InferenceSession("p.onnx").run(None, {"observation": obs})
     np.testing.assert_allclose(actions, [policy.act(row) for row in obs], atol=1e-5)

@@ -50,7 +50,8 @@ class ActorCritic(Model):
             self.memory = Memory(config.memory, features + self._previous_size, config.memory_size)
             self.state_size = self.memory.state_size + max(self._previous_size, 1)
             features += config.memory_size
-        self.actor = MLP([features, *config.hidden, head.input_size], config.activation, 0.01)
+        # The first policy ignores its input, so priming the observation statistics does not change it.
+        self.actor = MLP([features, *config.hidden, head.input_size], config.activation, 0.0)
         self.critic = MLP([features, *config.hidden, 1], config.activation, 1.0)
         recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
         self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
