@@ -48,15 +48,9 @@ class ModelProcess(RunProcess[S]):
         super().__init__(context, name, service)
         self.budget = RestartBudget(context.config.learner.max_restarts, math.inf, 1.0, "learner")
 
-    @property
-    def most_restarts(self) -> int:
-        return self.context.config.learner.max_restarts
-
     def judge(self, fault: Fault) -> float:
         self.refuse_hopeless(fault)
-        if fault.kind == "requested":
-            return 0.0
-        self.budget.most = self.most_restarts
+        self.budget.most = self.context.config.learner.max_restarts
         verdict = self.budget.record(time.monotonic(), fault)
         if isinstance(verdict, GiveUp):
             raise RunFailed(self.explain(verdict.conclude(fault, self.name)))

@@ -40,7 +40,7 @@ WEIGHTS = {
 }
 SETTINGS = (
     f"env.count={2 * WORKERS} workers.count={WORKERS} workers.inference=central env.kwargs.delay_s=0.0005 "
-    "workers.step_timeout_s=1.5 workers.max_restarts=1e6 learner.timeout_s=3 learner.max_restarts=1e6 "
+    "workers.step_timeout_s=1.5 learner.timeout_s=3 learner.max_restarts=1e6 "
     "checkpoint.every_s=0.5 total_steps=1e9"
 )
 

@@ -24,7 +24,11 @@ CORES = loky.cpu_count()
 
 
 def ours(workload: Workload, seconds: float, *words: str) -> float:
-    with running(*workload.words(), "seed=1", *words) as run:
+    return steady_speed((*workload.words(), *words), seconds)
+
+
+def steady_speed(words: tuple[str, ...], seconds: float, prefix: tuple[str, ...] = ()) -> float:
+    with running(*words[:1], "seed=1", *words[1:], prefix=prefix) as run:
         if "learner.compile=true" in words:
             run.wait_for(lambda: any(event["event"] == "compile" for event in run.lines("events.jsonl")))
         skipped = len(run.wait_for(run.lines)) - 1

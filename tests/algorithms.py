@@ -21,7 +21,7 @@ class Audited(PPO):
 
     def update(self, rollout, steps):
         self.audit(rollout.map(torch.Tensor.numpy))
-        counts = {"audited": self.audit.steps, "unseen": self.audit.unseen, "steps": -1}
+        counts = {"audited": self.audit.steps, "unseen": self.audit.unseen, "cuts": self.audit.cuts, "steps": -1}
         return {**super().update(rollout, steps), **counts, "hit_rate": (rollout.rewards >= 1).float().mean()}
 
 

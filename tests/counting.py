@@ -46,36 +46,41 @@ class Counting(gymnasium.Env):
 
 
 class Audit:
-    """Raises unless each column is a true run of steps that takes up exactly where its stream left off."""
+    """Raises unless each column is a true run of steps that takes up exactly where its stream left off.
+
+    An env's life may end only where an episode does: by itself, or in a truncation that counts as no episode.
+    """
 
     def __init__(self):
         self.streams = {}
-        self.steps = 0
-        self.unseen = 0  # steps that envs had taken before their first column
+        self.steps = self.cuts = 0
+        self.unseen = 0  # steps that envs had taken before their first one here
 
     def __call__(self, batch):
         obs, actions = batch.obs[0], batch.actions[..., 0] - 1
         now, after, ended = obs[:-1], obs[1:], batch.terminated | batch.truncated
         over = now[..., STEP] + 1 == episode_length(now[..., ENV], now[..., EPISODE])
-        kind = now[..., EPISODE] % 3
+        kind, same_life = now[..., EPISODE] % 3, after[..., LIFE] == now[..., LIFE]
+        cut = ~same_life & ~over
         assert (batch.terminated == (over & (kind != 1))).all(), "terminated"
-        assert (batch.truncated == (over & (kind == 1))).all(), "truncated"
+        assert (batch.truncated == (over & (kind == 1)) | cut).all(), "truncated"
         assert (batch.rewards == reward_for(now[..., STEP], actions, now[..., CUE])).all(), "reward"
         assert (obs[..., ENV] == batch.envs).all(), "env"
-        assert (obs[..., LIFE] == obs[0, :, LIFE]).all(), "two lives in one column"
-        assert (after[..., TOTAL] == now[..., TOTAL] + 1).all(), "a step lost or repeated"
+        assert (after[..., TOTAL] == now[..., TOTAL] + 1)[same_life].all(), "a step lost or repeated"
         assert (after[..., STEP] == np.where(ended, 0, now[..., STEP] + 1)).all(), "step"
-        assert (after[..., EPISODE] == now[..., EPISODE] + ended).all(), "episode"
+        assert (after[..., EPISODE] == now[..., EPISODE] + ended)[same_life].all(), "episode"
         assert (after[..., LAST_ACTION] == actions)[~ended].all(), "action"
-        assert (batch.episode_lengths == now[..., STEP] + 1)[ended].all(), "length"
-        final, cut = batch.final_obs[0], batch.truncated
-        assert (final[:, :STEP] == now[cut][:, :STEP]).all(), "whose final observation"
-        assert (final[:, STEP] == now[cut][:, STEP] + 1).all(), "final observation"
-        assert (final[:, LAST_ACTION] == actions[cut]).all(), "final action"
+        assert (batch.episode_lengths == (now[..., STEP] + 1) * over).all(), "length"
+        final, truncated = batch.final_obs[0], batch.truncated
+        assert (final[:, :STEP] == now[truncated][:, :STEP]).all(), "whose final observation"
+        assert (final[:, STEP] == now[truncated][:, STEP] + 1).all(), "final observation"
+        assert (final[:, LAST_ACTION] == actions[truncated]).all(), "final action"
         assert (batch.versions >= 1).all() and (np.diff(batch.versions, axis=0) >= 0).all(), "version"
         for column, stream in enumerate(zip(batch.envs.tolist(), batch.incarnations.tolist(), strict=True)):
             self._follow(stream, batch, column, ended[:, column])
         self.steps += ended.size
+        self.cuts += int(cut.sum())
+        self.unseen += int(after[..., TOTAL][~same_life].sum())
 
     def _follow(self, stream, batch, column, ended):
         obs = batch.obs[0][:, column]
@@ -84,8 +89,9 @@ class Audit:
         assert (obs[0] == last).all(), f"stream {stream} went from {last} to {obs[0]}"
         for t, reward in enumerate(batch.rewards[:, column].tolist()):
             total += reward
-            if ended[t]:
+            if batch.episode_lengths[t, column]:
                 assert np.isnan(total) or batch.episode_returns[t, column] == total, "return"
+            if ended[t]:
                 total = 0.0
         self.streams[stream] = obs[-1].copy(), total
 

@@ -105,7 +105,7 @@ def test_a_truncated_episodes_last_value_continues_its_own_memory():
 
 def opened(source, **settings):
     context = Context.create(asyncrl.Config(env={"id": source, **settings}), 0)
-    host = LocalEnvs(Heartbeat(), context.recipe, context.seeds, 0)
+    host = LocalEnvs(Heartbeat(), context.recipe, context.seeds)
     return host, *host.open(0)
 
 
@@ -113,9 +113,9 @@ def opened(source, **settings):
     ("settings", "steps"), [({}, 200), ({"max_episode_steps": 7}, 7), ({"max_episode_steps": 300}, 300)]
 )
 def test_a_registered_time_limit_holds_unless_it_is_replaced(settings, steps):
-    host, game, built, rows = opened("Pendulum-v1", **settings)
+    host, game, rows = opened("Pendulum-v1", **settings)
     truncated = [host.step(game, np.zeros(1), rows)[2] for _ in range(steps)]
-    assert built.has_limit and truncated == [False] * (steps - 1) + [True]
+    assert game.built.has_limit and truncated == [False] * (steps - 1) + [True]
 
 
 def test_what_a_factory_sets_on_its_env_counts():
@@ -125,6 +125,6 @@ def test_what_a_factory_sets_on_its_env_counts():
         game.reset = lambda seed: reset(seed=seed)  # with no default
         return game
 
-    host, game, _, rows = opened(make)
+    host, game, rows = opened(make)
     host.reset(game, rows)
     assert game.spaces.action.leaves[0].high == 0.5

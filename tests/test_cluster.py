@@ -15,12 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncrl
-from asyncrl.collection.cluster.messages import Node
+from asyncrl.collection.cluster.messages import Loss, Node
+from asyncrl.collection.cluster.scheduling import Scheduler, cpus_for, spread
 from asyncrl.collection.cluster.sources import gather_code
-from asyncrl.collection.cluster.spread import cpus_for, spread
 from asyncrl.context import Context
+from asyncrl.errors import Fault
 from tests.harness import ROOT, env, eventually, lacking, need
 from tests.ray_cluster import ADDRESS, Cluster, namespaces_work
+from tests.unlucky import KINDS
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
 ON_RAY = (f"cluster.address={ADDRESS}", "env.count=4", "total_steps=1e9", "learner.compile=false", "seed=1")
@@ -35,6 +37,9 @@ class Mine(Counting):
         if broken:  # a frozen node cannot give its indices back, so that test leaves this out
             self.claim.bind(f"\\0env-{env_index}")  # the nodes share a network, so this fails if two hold one index
         subprocess.run("setsid sleep 987 &", shell=True)
+
+    def close(self):
+        self.claim.close()
 
     def step(self, action):
         time.sleep(0.001)
@@ -90,7 +95,7 @@ def training_on(run, *nodes):
     """Wait until just these nodes have workers, and each of those has made further rollouts."""
     names = {node.name for node in nodes}
     before = until(run, lambda status: status["steps"] and {w["node"] for w in status["workers"]} - {None} == names)
-    pairs = lambda status: zip(status["workers"], before["workers"], strict=True)  # noqa: E731
+    pairs = lambda status: zip(status["workers"], before["workers"], strict=False)  # noqa: E731
     return until(run, lambda status: all(now["steps"] > then["steps"] for now, then in pairs(status) if now["node"]))
 
 
@@ -249,3 +254,35 @@ def test_no_node_is_overbooked_and_no_worker_waits_beside_room(count, cpus, per_
     housed = [worker for share in shares.values() for worker in share]
     assert len(housed) == len(set(housed)) == min(count, sum(int(free * per_cpu) for free in cpus))
     assert all(cpus_for(len(share), per_cpu) <= node.free_cpus for node, share in shares.items())
+
+
+def test_a_lost_node_is_avoided_until_ray_has_noticed_and_for_good_if_it_keeps_failing():
+    scheduler, node, fault = Scheduler(), Node("a", "a", 1), Fault("crash", "was lost")
+    assert scheduler.newcomer([node]) == node and scheduler.newcomer([node]) is None
+    scheduler.changed(0)
+    assert [scheduler.usable([node], now) for now in (1, 2)] == [[], [node]]
+    assert not scheduler.lost(node, Loss("", answered=True, silent=True), fault, 10, None, 300)
+    assert [scheduler.usable([node], now) for now in (50, 101)] == [[], [node]]
+    assert not scheduler.is_news(node, Loss("", answered=False))
+    verdicts = [scheduler.lost(node, Loss("", answered=True), fault, now, None, 300) for now in (102, 103)]
+    assert [bool(verdict) for verdict in verdicts] == [False, True] and scheduler.usable([node], 1e9) == []
+
+
+def test_envs_on_nodes_outlive_crashes_and_an_outage_and_lose_no_step(cli, cluster):
+    nodes, down, tally = cluster.keep_nodes(2), cluster.home / "down", cluster.home / "tally"
+    kwargs = f"env.kwargs={{one_in: 1500, how: segfault, down: {down}, tally: {tally}}}"
+    words = (kwargs, f"algo.name={env('Audited', 'algorithms')}", "algo.epochs=1", "algo.rollout_steps=8")
+    run = cli.start(
+        *KINDS["plain"], *ON_RAY, *words, "env.count=32", "workers.restart_backoff_s=1", prefix=cluster.prefix
+    )
+    training_on(run, *nodes)
+    until(run, lambda status: status["steps"] > 30_000)
+    down.touch()
+    assert (
+        "starting up" in until(run, lambda status: (status["outage"] or {}).get("envs_down") == 32)["outage"]["cause"]
+    )
+    down.unlink()
+    until(run, lambda status: status["outage"] is None)
+    status = training_on(run, *nodes)
+    assert run.events("regrouped") and sum(worker["envs"] for worker in status["workers"]) == 32
+    assert run.stop().metrics[-1]["audited"] >= 0.97 * tally.stat().st_size

@@ -18,25 +18,29 @@ class Model:
         self.widths = [len(share) for share in share_envs(envs, min(workers, envs))]
         self.ledger, self.envs, self.lag, self.in_step = Ledger(self.widths, lag, in_step=in_step), envs, lag, in_step
         self.held, self.full, self.batch, self.version = {}, {}, None, 1
-        self.rounds, self.learned = [0] * len(self.widths), []
+        self.filled, self.learned = [0] * len(self.widths), []
         self.ledger.published(1)
 
     def work(self, worker):
         if worker in self.held:
-            columns, version = self.held.pop(worker)
-            self.ledger.fill(worker)
-            self.full |= {column: (worker, i, self.rounds[worker], version) for i, column in enumerate(columns)}
-            self.rounds[worker] += 1
-        elif grant := self.ledger.grant(worker):
-            columns = range(grant.first_column, grant.first_column + self.widths[worker])
-            in_use = {*self.full, *(column for others, _ in self.held.values() for column in others)}
-            assert columns.stop <= self.ledger.columns and not in_use & set(columns)
+            self.give_back(worker, len(self.held[worker].columns))
+        elif slot := self.ledger.grant(worker, self.widths[worker]):
+            in_use = {*self.full, *(column for other in self.held.values() for column in other.columns)}
+            assert max(slot.columns) < self.ledger.columns and not in_use & set(slot.columns)
             assert len(in_use) < (self.lag + 1) * self.envs
-            self.held[worker] = columns, grant.version
+            self.held[worker] = slot
 
     def die(self, worker):
-        self.held.pop(worker, None)
-        self.ledger.abandon(worker)
+        """With half of its slot filled."""
+        self.give_back(worker, len(self.held[worker].columns) // 2 if worker in self.held else 0)
+
+    def give_back(self, worker, filled):
+        columns, version = self.held.pop(worker, ([], None))
+        self.ledger.give_back(worker, filled)
+        for column in columns[:filled]:
+            turn, i = divmod(self.filled[worker], self.widths[worker])
+            self.full[column] = worker, i, turn, version
+            self.filled[worker] += 1
 
     def learn(self, _):
         if self.batch is None:

@@ -52,12 +52,13 @@ def test_on_a_crowded_core_computing_is_not_taken_for_waiting(spend, waits):
         return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: spend(0.01) or reward)
 
     context, worker = Context.create(Config(env={"id": make, "count": 16}), 0), Worker(Heartbeat())
-    worker.build(context.recipe, 0, context.seeds, 0)
+    worker.load(context.recipe, context.seeds)
+    worker.open_first(0)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     crowd = [subprocess.Popen([sys.executable, "-Sc", "while True: pass"]) for _ in range(3)]
     try:
-        timing = worker.probe()
+        timing = worker.time_first()
     finally:
         os.sched_setaffinity(0, cores)
         for process in crowd:

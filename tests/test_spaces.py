@@ -62,7 +62,7 @@ class Stub:
 
 
 def checked(observation_space, action_space=None, info=None):
-    env = CheckedEnv(Built(Stub(observation_space, action_space), False, None, False), 0, 0, (None, info))
+    env = CheckedEnv(Built(Stub(observation_space, action_space), False, None, False), 0, (None, info))
     return env, env.spaces.new_rows(1)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from asyncrl.models.actor_critic import Inputs
 from asyncrl.rollout import Rollout
-from asyncrl.rollout.data import PER_COLUMN, by_column, final_rows
+from asyncrl.rollout.data import Axes, combine, final_rows
 
 
 def minibatches(inputs: Inputs, targets: Sequence[Tensor], size: int) -> Iterator[tuple[Inputs, Sequence[Tensor]]]:
@@ -45,28 +44,29 @@ def column_groups(rollout: Rollout[Tensor], size: int, epochs: int) -> Iterator[
         return
     for _ in range(epochs):
         for index in torch.randperm(columns).to(rollout.rewards.device).tensor_split(count):
-            timed, untimed = (partial(torch.index_select, dim=dim, index=index) for dim in (1, 0))
-            group = by_column(rollout, timed, untimed, "final_obs")
-            if len(rollout.final_obs[0]):
-                rows = timed(final_rows(rollout.truncated))[group.truncated]
-                group.final_obs = [leaf[rows] for leaf in rollout.final_obs]
-            yield group
+            yield _columns_of(rollout, index)
+
+
+def _columns_of(rollout: Rollout[Tensor], index: Tensor) -> Rollout[Tensor]:
+    def take(axes: Axes, tensor: Tensor) -> Tensor:
+        return tensor if axes is Axes.TRUNCATION else tensor.index_select(axes.column_axis, index)
+
+    group = combine(take, rollout)
+    if len(rollout.final_obs[0]):
+        rows = final_rows(rollout.truncated).index_select(1, index)[group.truncated]
+        group.final_obs = [leaf[rows] for leaf in rollout.final_obs]
+    return group
 
 
 def joined(rollouts: Sequence[Rollout[Tensor]]) -> Rollout[Tensor]:
     """Batches of equal length, side by side."""
-
-    def join(name: str, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts), 0 if name in (*PER_COLUMN, "final_obs") else 1)
-
-    fields: dict[str, Any] = {}
-    for name, first in vars(rollouts[0]).items():
-        parts = [getattr(rollout, name) for rollout in rollouts]
-        is_tree = isinstance(first, list)
-        fields[name] = [join(name, leaves) for leaves in zip(*parts, strict=True)] if is_tree else join(name, parts)
     # Final observations are kept in the order of their rows.
     order = torch.cat([rollout.truncated.nonzero()[:, 0] for rollout in rollouts]).argsort(stable=True)
-    return Rollout(**{**fields, "final_obs": [leaf[order] for leaf in fields["final_obs"]]})
+
+    def join(axes: Axes, *parts: Tensor) -> Tensor:
+        return torch.cat(parts)[order] if axes is Axes.TRUNCATION else torch.cat(parts, axes.column_axis)
+
+    return combine(join, *rollouts)
 
 
 @torch.no_grad()

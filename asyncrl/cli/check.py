@@ -68,7 +68,7 @@ def _examine_here(context: Context, steps: int) -> Findings:
     except ConfigError:
         raise
     except Exception as error:
-        fault = replace(fault_from(error, *checker.heartbeat.read()[:2]), who="the env")
+        fault = replace(fault_from(error, checker.heartbeat.read()), who="the env")
         raise RunFailed(fault.scrubbed(context.events.redact)) from None
     finally:
         with contextlib.suppress(Exception):  # a consequence of the first fault

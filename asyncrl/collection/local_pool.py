@@ -1,35 +1,38 @@
-"""The env workers, as the supervisor sees them."""
+"""The env workers of one machine, with their inference server if they have one."""
 
 from __future__ import annotations
 
 import asyncio
-from dataclasses import replace
-from typing import Any
+import time
 
 from asyncrl.collection.inference.handle import InferenceHandle
-from asyncrl.collection.placement import Placement, needs_timing, place, share_envs
-from asyncrl.collection.pool import CollectionPlan, EnvProbe, Pool, SlotSource
-from asyncrl.collection.worker.messages import Assignment, Collected
+from asyncrl.collection.placement import Placement, WorkerLife, place, regroup, share_envs
+from asyncrl.collection.pool import CollectionPlan, Pool, SlotSource
+from asyncrl.collection.worker.handle import WorkerHandle
 from asyncrl.context import Context
-from asyncrl.envs.messages import EnvReport, EnvRules
-from asyncrl.envs.supervised import SupervisedEnvs
-from asyncrl.errors import ConfigError, Fault, RunFailed
+from asyncrl.envs.health import EnvHealth, Outage
+from asyncrl.envs.messages import EnvProbe
+from asyncrl.errors import ConfigError
 from asyncrl.process import system
-from asyncrl.process.child import Child, ChildFault
 from asyncrl.process.children import DESCRIPTORS_PER_CHILD
 from asyncrl.process.supervised import ChildStatus, Supervised
+from asyncrl.rollout.arena import Arena
+from asyncrl.telemetry.status import WorkerStatus
+from asyncrl.units import plural
 
-_WORKER_STREAMS = 1
 _SPARE_DESCRIPTORS = 24
 
 
 class LocalPool(Pool):
-    """The workers of one machine, with their inference server if they have one."""
+    #: Set when `plan` is settled.
+    arena: Arena
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.workers: list[WorkerHandle] = []
+        self.health = EnvHealth(context.config.env.count)
         self.most_envs_alive = 0
+        self._crashes = 0
 
     @property
     def handles(self) -> list[Supervised]:
@@ -39,136 +42,95 @@ class LocalPool(Pool):
     def source(self) -> SlotSource:
         return self.slots
 
-    def begin(self, tasks: asyncio.TaskGroup) -> None:
-        count = self.context.config.workers.count
-        self._grow(1 if self.context.config.is_auto("workers.count") else count, tasks)
-
-    def place(self, sample: EnvProbe, tasks: asyncio.TaskGroup, *, gpu: bool) -> Placement:
-        context = self.context
-        placement = place(context.config, sample.timing, context.cores, coroutine=sample.report.coroutine, gpu=gpu)
-        if placement.central:
-            self.inference = InferenceHandle(self)
-            tasks.create_task(self.inference.keep())
-        self._grow(placement.workers, tasks)
-        return placement
-
-    async def started(self) -> None:
-        for handle in self.workers:
-            await handle.ready.wait()
-
     @property
     def envs_alive(self) -> int:
-        return sum(handle.envs_alive for handle in self.workers)
+        return sum(worker.envs_alive for worker in self.workers)
+
+    def begin(self, tasks: asyncio.TaskGroup) -> None:
+        self._tasks, config = tasks, self.context.config
+        self._grow(1 if config.is_auto("workers.count") else config.workers.count)
+
+    def place(self, probe: EnvProbe, *, gpu: bool) -> Placement:
+        placement = place(self.context.config, probe.timing, self.context.cores, coroutine=probe.coroutine, gpu=gpu)
+        if placement.central:
+            self._start_inference()
+        self._grow(placement.workers)
+        return placement
+
+    def adopt(self, plan: CollectionPlan) -> None:
+        self.arena = plan.arena.open(self.context.children.segment.map())
+        self.health.steps, self.health.episodes = self.arena.open_columns.steps, self.arena.open_columns.episodes
+        self.context.children.on_close.append(self._release_memory)
+        super().adopt(plan)
+
+    def _release_memory(self) -> None:
+        """Keep the last counts, and let go of the shared memory with its descriptor."""
+        self.health.steps, self.health.episodes = self.health.steps.copy(), self.health.episodes.copy()
+        del self.arena
+
+    async def started(self) -> None:
+        for worker in self.workers:
+            await worker.ready.wait()
 
     def child_statuses(self) -> list[ChildStatus]:
-        return [handle.child_status() for handle in self.workers]
+        return [worker.child_status() for worker in self.workers]
 
-    def status(self) -> list[dict[str, Any]]:
-        return [
-            {"id": s.number, "node": None, **s.status(), "envs": len(s.envs), "steps": s.steps} for s in self.workers
-        ]
+    def status(self) -> list[WorkerStatus]:
+        return [worker.worker_status() for worker in self.workers]
+
+    def outage(self) -> Outage | None:
+        return self.health.outage(time.monotonic())
 
     def replace_on_request(self, number: int) -> None:
-        for handle in self.workers:
-            if handle.number == number and handle.child:
-                handle.child.dismiss(Fault("requested", "was replaced on request"))
+        for worker in self.workers:
+            if worker.number == number:
+                worker.replace_on_request()
 
-    def _grow(self, count: int, tasks: asyncio.TaskGroup) -> None:
+    def regroup(self, worker: WorkerHandle, life: WorkerLife) -> None:
+        """The worker's last process was lost in an env's call. Where that recurs, make the next loss cheaper."""
+        self._crashes += 1
+        placement, plan = self.placement.value, self.plan.value
+        if placement is None or plan is None or plan.in_step:
+            return
+        envs = sum(len(each.envs) for each in self.workers)
+        had_server = self.inference is not None
+        parts, central = regroup(placement, life, self._crashes, envs, self.context.cores, central=had_server)
+        if system.free_descriptors()[0] < parts * DESCRIPTORS_PER_CHILD + _SPARE_DESCRIPTORS:
+            return
+        if central and not had_server:
+            self._start_inference()
+            message = "Workers keep crashing, so replacements use central inference, which lets them start sooner."
+            self.context.events.emit("regrouped", message)
+        if parts > 1:
+            first, *others = share_envs(len(worker.envs), parts, worker.envs.start)
+            message = f"{worker.name.capitalize()} keeps crashing, so its {len(worker.envs)} envs are shared among "
+            self.context.events.emit("regrouped", f"{message}{plural(parts, 'worker')}.", worker=worker.number)
+            worker.envs = first
+            for share in others:
+                self._start_worker(self._number_for(share), share).ready.set()
+
+    def _number_for(self, envs: range) -> int:
+        return len(self.workers)
+
+    def _grow(self, count: int) -> None:
         check_descriptors(count - len(self.workers) + 1)  # and the learner, or the inference server
         shares = share_envs(self.context.config.env.count, count)
         for number in range(len(self.workers), count):
-            self.workers.append(WorkerHandle(self, number, shares[number]))
-            tasks.create_task(self.workers[-1].keep())
-        for handle, envs in zip(self.workers, shares, strict=True):
-            handle.envs = envs
+            self._start_worker(number, shares[number])
+        for worker, envs in zip(self.workers, shares, strict=True):
+            worker.envs = envs
 
+    def _start_worker(self, number: int, envs: range) -> WorkerHandle:
+        self.workers.append(worker := WorkerHandle(self, number, envs))
+        self._keep(worker)
+        return worker
 
-class WorkerHandle(SupervisedEnvs):
-    def __init__(self, pool: LocalPool, number: int, envs: range) -> None:
-        super().__init__(pool.context, f"worker {number}", "asyncrl.collection.worker.service:Worker")
-        self._pool, self.number, self.envs = pool, number, envs
-        self.steps = 0
-        self.ready = asyncio.Event()
+    def _start_inference(self) -> None:
+        self.inference = InferenceHandle(self)
+        self._keep(self.inference)
 
-    async def work(self, child: Child) -> None:
-        try:
-            plan = await self._start(child)
-        finally:
-            self._note_envs_alive()
-        self.ready.set()
-        while True:
-            self.state = "waiting"
-            grant = await child.during(self._pool.source.acquire(self.number))
-            self.state = "collecting"
-            while not self._report(child, await child.during(child.call(child.service.collect, *grant, self._rules()))):
-                pass
-            self._pool.source.fill(self.number)
-            self.steps += plan.arena.steps * len(self.envs)
-            self.budget.worked()
-
-    def check_memory(self) -> None:
-        limit = self.context.config.workers.max_memory_mb
-        if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
-            advice = "Look for a leak in the env, or raise workers.max_memory_mb."
-            fault = Fault(
-                "memory", f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB", advice=advice
-            )
-            self.child.dismiss(self.child.attribute(fault))
-
-    async def retire(self) -> None:
-        await super().retire()
-        if self._pool.plan.value:
-            self._pool.source.abandon(self.number)
-
-    def explain(self, fault: Fault) -> Fault:
-        started, wanted = self._pool.most_envs_alive, self.context.config.env.count
-        if self.ready.is_set() or not 0 < started < int(wanted):
-            return fault
-        advice = f"Only {started} of {wanted} envs started. If no more can exist at once, set env.count={started}."
-        if self.envs_alive == 1:
-            advice += " If a process can hold only one, set workers.count to env.count."
-        return replace(fault, advice=f"{advice} {fault.advice}".strip())
-
-    async def _start(self, child: Child) -> CollectionPlan:
-        context, pool = self.context, self._pool
-        seeds = context.seeds.at(_WORKER_STREAMS, self.number, self.incarnation)
-        report: EnvReport = await child.call(
-            child.service.build, context.recipe, self.envs.start, seeds, self.incarnation
-        )
-        if self.number == 0 and pool.probe.value is None:
-            timed = needs_timing(context.config) and not report.coroutine
-            pool.probe.settle(EnvProbe(report, await child.call(child.service.probe) if timed else None))
-        placement = await child.during(pool.placement.get())
-        await child.call(child.service.grow, self.envs, not placement.central)
-        plan = await child.during(pool.plan.get())
-        spaces, rules = (await pool.probe.get()).report.spaces, self._rules()
-        job = Assignment(self.envs, spaces, plan.arena, plan.model, plan.in_step, rules)
-        await child.call(child.service.attach, context.children.segment, job)
-        while not self._report(child, await child.call(child.service.opened)):
-            pass
-        return plan
-
-    def _rules(self) -> EnvRules:
-        return replace(
-            EnvRules(*(getattr(self.context.config.workers, name) for name in EnvRules.__annotations__)),
-            max_restarts=self.most_restarts,
-        )
-
-    def _note_envs_alive(self) -> None:
-        self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)
-
-    def _report(self, child: Child, collected: Collected) -> bool:
-        for fault in collected.warnings:
-            self.context.events.warning(child.attribute(fault))
-        for fault in collected.recovered:
-            self.restarts += 1
-            self.context.events.fault(child.attribute(fault), restarted=True)
-        if collected.fatal:
-            self._note_envs_alive()
-            raise RunFailed(self.explain(child.attribute(collected.fatal)))
-        if collected.stuck:
-            raise ChildFault(child.attribute(collected.stuck))
-        return collected.full
+    def _keep(self, handle: Supervised) -> None:
+        self._tasks.create_task(handle.keep())
 
 
 def check_descriptors(children: int) -> None:

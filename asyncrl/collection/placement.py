@@ -17,6 +17,8 @@ _WAITING_STEP_S = 0.0005
 _MOST_WAITERS_PER_CORE = 32
 #: A round of env steps this short would be outweighed by the call to the policy before it.
 _WORTHWHILE_ROUND_S = 0.0002
+_RECURRING_CRASHES, _MOST_PARTS, _MOST_POLICIES_PER_CORE = 3, 4, 4
+_LONG_LIFE_STEPS, _SHORT_LIFE_S = 2000, 30.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,19 @@ class Placement:
     central: bool
     reason: str
     per_core: int = 1
+    #: Whether the number of workers and the place of the policy were left to `auto`, and so may change.
+    may_split: bool = False
+    may_centralise: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerLife:
+    """What a worker's process got done before it crashed or hung."""
+
+    envs: int
+    steps: int
+    episodes: int
+    seconds: float
 
 
 def with_env_count(config: Config) -> Config:
@@ -57,14 +72,35 @@ def place(
         reason = f"a step takes {duration(timing.wall_s)} of CPU, on {cores} cores"
     workers, per_core = workers if config.deterministic else max(workers, nodes), _MOST_WAITERS_PER_CORE if waits else 1
     workers = min(workers, envs, MOST_WORKERS) if config.is_auto("workers.count") else config.workers.count
+    may_split = config.is_auto("workers.count")
     if not config.is_auto("workers.inference"):
-        return Placement(workers, config.workers.inference == "central", reason, per_core)
+        return Placement(workers, config.workers.inference == "central", reason, per_core, may_split)
     # A copy of torch in each of many workers would cost far more memory and start-up time than it saves.
     central = not config.deterministic and (gpu or (waits and workers > cores) or workers > 2 * cores)
-    return Placement(workers, central, reason + "; the model is large and there is a GPU" * (central and gpu), per_core)
+    if central and gpu:
+        reason += "; the model is large and there is a GPU"
+    return Placement(workers, central, reason, per_core, may_split, may_centralise=True)
 
 
-def share_envs(envs: int, workers: int) -> list[range]:
+def regroup(
+    placement: Placement, life: WorkerLife, crashes: int, envs: int, cores: int, *, central: bool
+) -> tuple[int, bool]:
+    """Among how many workers to share a crashed one's envs, and whether they use the inference server.
+
+    A crash cuts the episode of every env in its process, and a replacement with a policy of its own must load torch.
+    `crashes` and `envs` are those of the whole machine.
+    """
+    if crashes < _RECURRING_CRASHES or not life.steps:
+        return 1, central
+    # A crash should cut at most a tenth as many episodes as finished, unless they are very long anyway.
+    wanted = math.ceil(10 * life.envs / max(life.episodes, 1)) if life.steps < _LONG_LIFE_STEPS * life.envs else 1
+    wanted = min(wanted, _MOST_PARTS, life.envs) if placement.may_split else 1
+    central = central or (placement.may_centralise and (wanted > 1 or life.seconds < _SHORT_LIFE_S))
+    most_workers = cores * (_MOST_WAITERS_PER_CORE if central else _MOST_POLICIES_PER_CORE)
+    return max(1, min(wanted, life.envs // math.ceil(envs / most_workers))), central
+
+
+def share_envs(envs: int, workers: int, first: int = 0) -> list[range]:
     """Adjacent runs of env indices, as even as they can be."""
     widths = (envs // workers + (worker < envs % workers) for worker in range(workers))
-    return [range(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+    return [range(*ends) for ends in pairwise(accumulate(widths, initial=first))]

@@ -6,44 +6,38 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from asyncrl.collection.ledger import Grant
+from asyncrl.collection.ledger import Slot
 from asyncrl.collection.placement import Placement
 from asyncrl.collection.slots import Slots
 from asyncrl.context import Context, SetOnce
-from asyncrl.envs.messages import EnvReport, StepTiming
+from asyncrl.envs.health import Outage
+from asyncrl.envs.messages import EnvProbe
 from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.rollout.arena import ArenaPlan
-
-
-@dataclass(frozen=True)
-class EnvProbe:
-    """What worker 0 found out from the first env."""
-
-    report: EnvReport
-    timing: StepTiming | None
+from asyncrl.telemetry.status import Stack, WorkerStatus
 
 
 @dataclass(frozen=True)
 class CollectionPlan:
+    """`model` is the pickled config, from which a worker builds a policy of its own."""
+
     arena: ArenaPlan
-    model: bytes | None
+    model: bytes
     in_step: bool
 
 
 class SlotSource(Protocol):
     """A worker's side of `Slots`."""
 
-    def acquire(self, worker: int) -> asyncio.Future[Grant]: ...
+    def acquire(self, worker: int, width: int) -> asyncio.Future[Slot]: ...
 
-    def fill(self, worker: int) -> None: ...
-
-    def abandon(self, worker: int) -> None: ...
+    def give_back(self, worker: int, filled: int) -> None: ...
 
 
 class Pool(ABC):
-    """Start-up settles `sample`, then `placement`, then `plan`. A replacement finds them settled."""
+    """Start-up settles `probe`, then `placement`, then `plan`. A replacement finds them settled."""
 
     #: Set before `plan` is settled.
     slots: Slots
@@ -62,11 +56,15 @@ class Pool(ABC):
 
     @abstractmethod
     def begin(self, tasks: asyncio.TaskGroup) -> None:
-        """Start what it takes to settle `sample`."""
+        """Start what it takes to settle `probe`."""
 
     @abstractmethod
-    def place(self, sample: EnvProbe, tasks: asyncio.TaskGroup, *, gpu: bool) -> Placement:
+    def place(self, probe: EnvProbe, *, gpu: bool) -> Placement:
         """Decide how many workers there are, and start them."""
+
+    def adopt(self, plan: CollectionPlan) -> None:
+        """Shared memory has its size now, and collection can begin."""
+        self.plan.settle(plan)
 
     @abstractmethod
     async def started(self) -> None:
@@ -77,11 +75,14 @@ class Pool(ABC):
         """One for each worker."""
 
     @abstractmethod
-    def status(self) -> list[dict[str, Any]]:
-        """One entry for each worker."""
+    def status(self) -> list[WorkerStatus]:
+        """One for each worker, in the same order."""
+
+    @abstractmethod
+    def outage(self) -> Outage | None: ...
 
     @abstractmethod
     def replace_on_request(self, number: int) -> None: ...
 
-    async def stacks_elsewhere(self) -> list[dict[str, object]]:
+    async def stacks_elsewhere(self) -> list[Stack]:
         return []

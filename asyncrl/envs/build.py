@@ -8,7 +8,7 @@ import inspect
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from asyncrl import references
+from asyncrl.envs.layers import definition, has_time_limit, is_coroutine, layers, place_of, refuse_running_statistics
 from asyncrl.envs.vector import Single, Vector
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.recipe import EnvRecipe
@@ -45,8 +46,16 @@ class EnvMaker:
         source, self._kwargs, wrappers = pickle.loads(recipe.payload)
         self._source = _resolve(source) if isinstance(source, str) else source
         self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
-        self.recipe, self._limit = recipe, recipe.max_episode_steps
-        self.known_coroutine = _is_coroutine(self._source)
+        self.recipe = recipe
+        self._registered_limit: int | None = None
+        if isinstance(spec := self._source, EnvSpec) and not recipe.vector:
+            limit = self._kwargs.pop("max_episode_steps", spec.max_episode_steps)
+            # Gymnasium's wrappers for order and time cannot await, and a driver does their work anyway. Only under
+            # the wrappers that the id itself lists does the time limit stay in its place.
+            stays = bool(spec.additional_wrappers) and not recipe.max_episode_steps
+            self._source = replace(spec, order_enforce=False, max_episode_steps=limit if stays else None)
+            self._registered_limit = None if stays else limit
+        self.known_coroutine = is_coroutine(self._source)
 
     def create(self, index: int) -> Any:
         """Call the class or factory. What it returns may still have to be awaited before `finish`."""
@@ -61,9 +70,8 @@ class EnvMaker:
             arguments = self._arguments(factory := load_env_creator(entry) if isinstance(entry, str) else entry, index)
             if entry == "ale_py.env:AtariEnv" and not self._wrappers and "obs_type" not in arguments:
                 return _atari(source, arguments)
-            limit = -1 if self._limit else None
             with _naming_misfits(factory, {**source.kwargs, **arguments}):
-                return gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **arguments)
+                return gymnasium.make(source, disable_env_checker=True, **arguments)
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f"{source.id} needs a package that is missing: {error}\n{_ENVS_EXTRA}") from None
 
@@ -85,30 +93,23 @@ class EnvMaker:
         return Vector(self._wrapped(env), count)
 
     def finish(self, env: Any) -> Built:
-        limit = self._limit
+        """Wrap and check what `create` returned."""
+        info_keys, limit = self.recipe.info_keys, self.recipe.max_episode_steps
         if isinstance(env, Single):
-            return Built(env, False, None, False, self.recipe.info_keys)
-        own_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-        if isinstance(self._source, EnvSpec) and _is_coroutine(env):  # Gymnasium's own wrappers cannot await
-            env, limit = env.unwrapped, limit or own_limit
-        elif (
-            isinstance(self._source, EnvSpec)
-            and self._source.order_enforce
-            and not (self._wrappers or self._source.additional_wrappers)
-        ):
-            # The two that `gymnasium.make` adds cost three calls a step, and a worker does their work anyway.
-            if type(env) is gymnasium.wrappers.TimeLimit:
-                env, limit = env.env, own_limit
-            if type(env) is gymnasium.wrappers.OrderEnforcing:
-                env = env.env
+            return Built(env, False, None, env.vector.has_time_limit, info_keys)
+        if not limit and self._registered_limit:
+            # Under the user's wrappers, the limit counts the inner env's steps. Otherwise counting here is quicker.
+            if self._wrappers and not is_coroutine(env):
+                env = gymnasium.wrappers.TimeLimit(env, self._registered_limit)
+            else:
+                limit = self._registered_limit
         _check_interface(env := self._wrapped(env))
-        timed = any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
-        emulator = hasattr(_layers(env)[-1], "ale")  # it has a limit in frames
-        return Built(env, _is_coroutine(env), limit, bool(limit) or timed or emulator, self.recipe.info_keys)
+        return Built(env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), info_keys)
 
     def _wrapped(self, env: Any) -> Any:
         for wrapper, kwargs in self._wrappers:
             env = wrapper(env, **kwargs)
+        refuse_running_statistics(env)
         return env
 
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
@@ -128,18 +129,6 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed)
 
 
-def definition(env: Any, method: str) -> str:
-    """The `file:line` of the outermost such method that is not one of Gymnasium's wrappers."""
-    *wrappers, inner = _layers(env)
-    owner = next((w for w in wrappers if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
-    return _place_of(getattr(owner, method))
-
-
-def _place_of(function: Any) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
-
-
 @contextlib.contextmanager
 def _naming_misfits(factory: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Arguments that do not fit raise before the user's code is entered, so no traceback would point at it."""
@@ -152,7 +141,7 @@ def _naming_misfits(factory: Any, arguments: dict[str, Any]) -> Iterator[None]:
         except TypeError as error:
             known = signature.parameters
             hint = "".join(references.suggest(str(name), known) for name in arguments if name not in known)
-            where = _place_of(inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory)
+            where = place_of(inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory)
             raise BadData(f"env.kwargs do not fit it: {error}.{hint}", where) from None
         raise
 
@@ -161,15 +150,6 @@ def _takes(factory: Callable[..., Any], name: str) -> bool:
     with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
         return name in inspect.signature(factory).parameters
     return False
-
-
-def _layers(env: Any) -> list[Any]:
-    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
-
-
-def _is_coroutine(env: Any) -> bool:
-    methods = (getattr(layer, name, None) for layer in _layers(env) for name in ("step", "reset"))
-    return any(inspect.iscoroutinefunction(f) for method in methods if method for f in (method, inspect.unwrap(method)))
 
 
 def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
@@ -202,7 +182,7 @@ def _check_interface(env: Any) -> None:
         raise ConfigError(f"The env is a {type(env).__name__}, which has no {', '.join(missing)}.")
     if type(env.action_space).__module__.startswith("gym."):
         raise BadData(f"its spaces come from the gym package. {OLD_API}", definition(env, "reset"))
-    for layer in _layers(env):
+    for layer in layers(env):
         try:
             inspect.signature(layer.reset).bind(seed=0)
         except ValueError:  # a builtin with no signature

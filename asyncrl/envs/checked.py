@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from asyncrl.envs.build import OLD_API, Built, definition
+from asyncrl.envs.build import OLD_API, Built
 from asyncrl.envs.describe import describe_env, mask_method
+from asyncrl.envs.layers import definition
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, ConfigError
@@ -27,9 +28,10 @@ _INFOS = (Mapping, type(None))
 class CheckedEnv:
     """The caller makes the env's calls, plain or awaited, and hands over their results."""
 
-    def __init__(self, built: Built, index: int, incarnation: int, first_reset: Any) -> None:
-        self.env, self.index, self.incarnation = built.env, index, incarnation
-        self._limit, self.info_keys = built.step_limit, built.info_keys
+    def __init__(self, built: Built, index: int, first_reset: Any) -> None:
+        self.env, self.built = built.env, built
+        self.index, self.indices = index, range(index, index + 1)
+        self._limit = built.step_limit
         self.steps = 0
         self.total_reward = 0.0
         self.spaces: Spaces = describe_env(self.env, *self._unpack_reset(first_reset))
@@ -77,8 +79,12 @@ class CheckedEnv:
         self.info = info
         return reward, terminated, truncated
 
+    def outcome(self) -> tuple[float, int, list[float]]:
+        """The return, the length and the logged `info` values of the episode that has just ended."""
+        return self.total_reward, self.steps, info_values(self.info, self.built.info_keys)
+
     def require(self, expected: Spaces) -> None:
-        if differences := self.spaces.differences(expected):
+        if self.spaces.description != expected.description and (differences := self.spaces.differences(expected)):
             raise ConfigError(f"Env {self.index} has other spaces than the policy was built for: {differences}.")
 
     def check_values(self, rows: list[Array], i: int) -> None:

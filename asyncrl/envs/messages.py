@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from asyncrl.envs.spaces import Description
+from asyncrl.errors import Fault, Phase
+from asyncrl.process.timing import Deadline
 
-
-@dataclass(frozen=True)
-class EnvReport:
-    spaces: Description
-    coroutine: bool
+_LONGEST_CLOSE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -22,12 +20,44 @@ class StepTiming:
 
 
 @dataclass(frozen=True)
+class EnvProbe:
+    """What the first env turned out to be like. It is timed only if a setting depends on that."""
+
+    spaces: Description
+    coroutine: bool
+    timing: StepTiming | None = None
+
+
+@dataclass(frozen=True)
 class EnvRules:
-    """The deadlines and restart budget that a worker applies to each of its coroutine envs."""
+    """The settings under `workers` that a process applies to its envs."""
 
     start_timeout_s: float
     reset_timeout_s: float
     step_timeout_s: float
-    max_restarts: int
-    restart_window_s: float
     restart_backoff_s: float
+
+    def deadline(self, phase: Phase) -> Deadline:
+        if phase == Phase.CLOSE:
+            return Deadline(min(self.step_timeout_s, _LONGEST_CLOSE_S), None)
+        setting = {Phase.BUILD: "start_timeout_s", Phase.RESET: "reset_timeout_s"}.get(phase, "step_timeout_s")
+        return Deadline(getattr(self, setting), f"workers.{setting}")
+
+
+@dataclass(frozen=True)
+class EnvFailed:
+    """An env failed, and its process is dealing with it. `envs` is that env, or all those of its vector.
+
+    `steps` is how many steps it, and those that it replaced, have completed in this process.
+    """
+
+    fault: Fault
+    envs: range
+    steps: int
+
+
+@dataclass(frozen=True)
+class EnvSlow:
+    """A coroutine env is half way to its deadline."""
+
+    fault: Fault

@@ -9,18 +9,43 @@ import numpy as np
 import psutil
 
 from asyncrl.envs.actions import ActionDecoder, random_raw_action
+from asyncrl.envs.build import seed_globals
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import LocalEnvs
-from asyncrl.envs.messages import StepTiming
-from asyncrl.errors import Phase
+from asyncrl.envs.messages import EnvFailed, StepTiming
+from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
+from asyncrl.process.serve import fault_from, notify
 from asyncrl.rollout.data import Array
+
+_TIMED_STEPS, _TIMED_S = 15, 0.1
+
+
+def time_steps(
+    local: LocalEnvs, env: CheckedEnv, rows: list[Array]
+) -> tuple[StepTiming, tuple[CheckedEnv, list[Array]] | None]:
+    """Time a few random steps. Returns the timing, and the env reset to its start, unless it has failed."""
+    play = RandomPlay(local, env, rows, 0)
+    try:
+        while not play.step()[1] and sum(play.wall_s) < _TIMED_S:
+            if len(play.wall_s) >= _TIMED_STEPS and all(play.cpu_s):  # Windows counts CPU time in ticks of 16 ms
+                break
+        seed_globals(int(local.seeds))
+        local.reset(env, rows, local.seed_for(env.index))
+    except NOT_AN_ENVS_FAULT:
+        raise
+    except BaseException as error:
+        fault = fault_from(error, local.heartbeat.read())
+        notify(EnvFailed(fault, env.indices, 0))
+        local.discard(env.index)
+        return play.timing(), None
+    return play.timing(), (env, rows)
 
 
 class RandomPlay:
     """Steps one env at random, and keeps the times."""
 
-    def __init__(self, host: LocalEnvs, env: CheckedEnv, rows: list[Array], seed: int) -> None:
-        self._host, self._env, self._rows = host, env, rows
+    def __init__(self, local: LocalEnvs, env: CheckedEnv, rows: list[Array], seed: int) -> None:
+        self._local, self._env, self._rows = local, env, rows
         self._decode, self._random = ActionDecoder(env.spaces), np.random.default_rng(seed)
         self.wall_s: list[float] = []
         self.cpu_s: list[float] = []
@@ -32,9 +57,11 @@ class RandomPlay:
         mask = rows[-1][0] if env.spaces.mask else None
         action = self._decode(random_raw_action(env.spaces, mask, self._random))[0]
         cpu, wall = time.process_time(), time.perf_counter()
-        result = self._host.call(Phase.STEP, env.index, env.env.step, action)
-        self.wall_s.append(time.perf_counter() - wall)
-        self.cpu_s.append(time.process_time() - cpu)
+        try:
+            result = self._local.raw_step(env, action)
+        finally:
+            self.wall_s.append(time.perf_counter() - wall)
+            self.cpu_s.append(time.process_time() - cpu)
         reward, terminated, truncated = env.accept_step(result, rows, 0)
         env.check_values(rows, 0)
         return reward, terminated or truncated

@@ -1,51 +1,62 @@
-"""A child that holds envs, as the supervisor sees it."""
+"""Processes that hold envs, as the supervisor sees them. None of this needs a run, a learner or torch."""
 
 from __future__ import annotations
 
 import asyncio
-from dataclasses import replace
-from typing import Any
+import time
+from collections import defaultdict
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING
+
+from typing_extensions import TypeVar
 
 from asyncrl.context import Context
-from asyncrl.errors import Phase
-from asyncrl.process.child import TICK_S, ChildFault
+from asyncrl.envs.health import EnvHealth, pause_before_retry
+from asyncrl.envs.messages import EnvFailed, EnvRules, EnvSlow
+from asyncrl.errors import Fault, Phase, RunFailed
+from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
-from asyncrl.process.timing import Deadline, RestartBudget
-from asyncrl.supervision import ModelProcess
+from asyncrl.process.timing import Deadline, GiveUp, RestartLimit
+from asyncrl.seeds import Seeds
+from asyncrl.supervision import RunProcess
 
-_LONGEST_CLOSE_S = 10.0
+if TYPE_CHECKING:
+    from asyncrl.envs.local import EnvService
+
+S = TypeVar("S", bound="EnvService")
 #: How long a child may stay in a call that it was asked to drop, before it is killed with its envs unclosed.
 _GRACE_S = 2.0
 
 
-class SupervisedEnvs(ModelProcess[Any]):
-    """A handle whose child holds envs."""
+class EnvProcess(RunProcess[S]):
+    """A child that holds envs: its deadlines are the env's, and its envs are closed before it is ended."""
 
     def __init__(self, context: Context, name: str, service: str) -> None:
-        workers = context.config.workers
         super().__init__(context, name, service)
-        self.budget = RestartBudget(self.most_restarts, workers.restart_window_s, workers.restart_backoff_s, "workers")
+        self._limits: defaultdict[str, RestartLimit] = defaultdict(RestartLimit)
 
     @property
-    def most_restarts(self) -> int:
-        most = self.context.config.workers.max_restarts
-        return 10 if most is None else most
-
-    def deadline(self, phase: Phase) -> Deadline:
-        workers = self.context.config.workers
-        if phase in (Phase.BOOT, Phase.MODEL):
-            return super().deadline(phase)
-        if phase == Phase.BUILD:
-            return Deadline(workers.start_timeout_s, "workers.start_timeout_s")
-        if phase == Phase.RESET:
-            return Deadline(workers.reset_timeout_s, "workers.reset_timeout_s")
-        if phase == Phase.CLOSE:
-            return Deadline(min(workers.step_timeout_s, _LONGEST_CLOSE_S), None)
-        return Deadline(workers.step_timeout_s, "workers.step_timeout_s")
+    def rules(self) -> EnvRules:
+        return EnvRules(*(getattr(self.context.config.workers, rule.name) for rule in fields(EnvRules)))
 
     @property
     def envs_alive(self) -> int:
-        return self.child.heartbeat.cells[ENVS_ALIVE] if self.child in self.context.children.live and self.child else 0
+        child = self.child
+        return child.heartbeat.cells[ENVS_ALIVE] if child and child in self.context.children.live else 0
+
+    def deadline(self, phase: Phase) -> Deadline:
+        return super().deadline(phase) if phase in (Phase.BOOT, Phase.MODEL) else self.rules.deadline(phase)
+
+    async def load(self, child: Child[S], seeds: Seeds) -> None:
+        await child.call(child.service.load, self.context.recipe, seeds)
+
+    def count_restart(self, fault: Fault, who: str) -> None:
+        """Raise RunFailed if `workers.max_restarts` allows no more for `who`."""
+        workers = self.context.config.workers
+        verdict = self._limits[who].record(time.monotonic(), fault, workers.max_restarts, workers.restart_window_s)
+        if verdict:
+            raise RunFailed(self.explain(verdict.conclude(fault, who)))
+        self.restarts += 1
 
     async def retire(self) -> None:
         """Let the envs close first, if they can: a kill alone may leave a licence or a session taken."""
@@ -66,3 +77,62 @@ class SupervisedEnvs(ModelProcess[Any]):
             if not closing.cancelled():
                 await child.let_exit()
         await super().retire()
+
+
+class EnvGroup(EnvProcess[S]):
+    """A child whose `envs` are kept going for as long as `health` sees no bug in them.
+
+    The child rebuilds an env that raises, and sends a notice. This replaces the child when it dies, hangs or asks.
+    Await its calls through `child.during`, so that a verdict on a notice can interrupt them.
+    """
+
+    def __init__(self, context: Context, name: str, service: str, envs: range, health: EnvHealth) -> None:
+        super().__init__(context, name, service)
+        self.envs, self.health = envs, health
+        #: Whether each env has `workers.max_restarts` to itself, as coroutine envs do.
+        self.limit_each_env = False
+        self._inherited_steps = health.steps.copy()
+        self._verdict: RunFailed | None = None
+
+    async def load(self, child: Child[S], seeds: Seeds) -> None:
+        self._inherited_steps = self.health.steps.copy()
+        await super().load(child, seeds)
+
+    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+        assert self.child is not None
+        fault = self.child.attribute(notice.fault)
+        if isinstance(notice, EnvSlow):
+            self.context.events.warning(fault)
+        elif self._verdict is None:
+            steps = int(self._inherited_steps[notice.envs.start]) + notice.steps
+            outcome = "That env is being rebuilt." if len(notice.envs) == 1 else "Its vector env is being rebuilt."
+            who = f"env {notice.envs.start}" if self.limit_each_env else self.name
+            try:
+                self._record(replace(fault, outcome=outcome), who, notice.envs, steps)
+            except RunFailed as verdict:
+                self._verdict = verdict
+                self.child.dismiss(fault)
+
+    def judge(self, fault: Fault) -> float:
+        if self._verdict:
+            raise self._verdict
+        self.refuse_hopeless(fault)
+        playing = self.envs_alive if self.state != "starting" else 0
+        if fault.kind != "requested":
+            between_episodes = fault.env is not None and fault.phase == Phase.RESET
+            cut = max(0, playing - between_episodes)
+            self._record(replace(fault, outcome="It is being replaced.", episodes_cut=cut), self.name, self.envs)
+        elif fault.detail:
+            self.context.events.warning(replace(fault, episodes_cut=playing))
+        return pause_before_retry(self.health.failures_in_a_row(self.envs), self.rules.restart_backoff_s)
+
+    def _record(self, fault: Fault, who: str, envs: range, steps: int | None = None) -> None:
+        now, events = time.monotonic(), self.context.events
+        known_down = self.health.is_down(now, envs.start)
+        bug: GiveUp | None = self.health.record(now, fault, envs, steps)
+        if bug:
+            raise RunFailed(self.explain(bug.conclude(fault, who if fault.env is None else f"env {fault.env}")))
+        self.count_restart(fault, who)
+        events.fault(fault, restarted=True, expected=known_down)
+        if warning := self.health.take_warning(fault):
+            events.warning(warning)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from asyncrl.envs.layers import ONE_OBJECT, has_time_limit, innermost, layers, refuse_running_statistics
 from asyncrl.errors import BadData, ConfigError
 
 
@@ -23,6 +24,25 @@ class Vector:
         self.env, self.count = env, count
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         self.mode = AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        #: Those of Gymnasium's SyncVectorEnv.
+        self._parts = getattr(layers(env)[-1], "envs", None) if isinstance(env, VectorEnv) else None
+        if isinstance(self._parts, list):
+            if len({id(innermost(part)) for part in self._parts}) < len(self._parts):
+                raise ConfigError(ONE_OBJECT)
+            for part in self._parts:
+                refuse_running_statistics(part)
+        self.action_masks = _mask_method(env)
+
+    @property
+    def has_time_limit(self) -> bool:
+        """Whether every episode is known to end."""
+        inner = layers(self.env)[-1]
+        if isinstance(self._parts, list):
+            return all(map(has_time_limit, self._parts))
+        holders = (inner, getattr(inner, "spec", None), getattr(getattr(inner, "spec", None), "config", None))
+        if isinstance(inner, AsyncVectorEnv):
+            holders = inner.get_attr("spec")
+        return hasattr(inner, "ale") or any(getattr(holder, "max_episode_steps", None) for holder in holders)
 
     def batched(self, actions: list[Any]) -> Any:
         space = self.action_space
@@ -49,21 +69,33 @@ class Single(gymnasium.Env[Any, Any]):
     """A vector of one as an ordinary env, so that evaluation and checks see what training sees."""
 
     def __init__(self, vector: Vector) -> None:
-        self._vector, self.close = vector, vector.close  # type: ignore[method-assign]
+        self.vector, self.close = vector, vector.close  # type: ignore[method-assign]
+        if masks := vector.action_masks:
+            self.action_masks = lambda: masks()[0]
         self.observation_space, self.action_space = vector.observation_space, vector.action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self._vector.env.reset(seed=seed)
+        obs, info = self.vector.env.reset(seed=seed)
         return row_of(obs, 0), info_of(info, 0)
 
     def step(self, action: Any) -> Any:
-        obs, rewards, terminated, truncated, info = self._vector.env.step(self._vector.batched([action]))
+        obs, rewards, terminated, truncated, info = self.vector.env.step(self.vector.batched([action]))
         ended = terminated[0] or truncated[0]
-        obs, info = self._vector.ending(obs, info, 0) if ended else (row_of(obs, 0), info_of(info, 0))
+        obs, info = self.vector.ending(obs, info, 0) if ended else (row_of(obs, 0), info_of(info, 0))
         return obs, rewards[0], terminated[0], truncated[0], info
 
     def render(self) -> Any:
-        return self._vector.env.render()[0]
+        return self.vector.env.render()[0]
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """A call that gives every env's mask: the vector's own `action_masks`, or those of the envs inside it."""
+    for layer in layers(env):
+        if callable(method := getattr(layer, "action_masks", None)):
+            return method  # type: ignore[no-any-return]
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and any(layer.call("has_wrapper_attr", "action_masks")):
+            return lambda: list(layer.call("action_masks"))
+    return None
 
 
 def row_of(batch: Any, i: int) -> Any:

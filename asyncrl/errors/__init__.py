@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.errors.fault import Fault, Phase
 
-__all__ = ["BadData", "BadPolicy", "CheckpointError", "ConfigError", "Fault", "Phase", "RunFailed"]
+__all__ = ["BadData", "BadPolicy", "CheckpointError", "ConfigError", "Fault", "NeedsFreshProcess", "Phase", "RunFailed"]
 
 
 class ConfigError(ValueError):
@@ -27,6 +27,10 @@ class BadData(Exception):
 
 class BadPolicy(ArithmeticError):
     """The model produced something that must not reach an env."""
+
+
+class NeedsFreshProcess(BaseException):
+    """A process that holds envs asks to be replaced. The fault behind it has been reported already."""
 
 
 class RunFailed(Exception):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, cast
+
+from typing_extensions import TypedDict
 
 Kind = Literal[
     "exception", "config", "bad_data", "crash", "hang", "memory", "non_finite", "disk", "stall", "killed", "requested"
@@ -59,6 +61,28 @@ _LABELS = {
 }
 
 
+class FaultJson(TypedDict):
+    """A fault as status and events show it: the fields of `Fault`, with its `message` and its whole `report`."""
+
+    message: str
+    kind: Kind
+    action: str
+    detail: str
+    who: str
+    pid: int | None
+    env: int | None
+    phase: str | None
+    where: str
+    traceback: str
+    output: str
+    outcome: str
+    advice: str
+    node: str | None
+    step: int | None
+    episodes_cut: int
+    report: str
+
+
 @dataclass(frozen=True)
 class Fault:
     """Who failed, where and why. A report reads "`who` `action` in `phase`: `detail`"."""
@@ -76,6 +100,9 @@ class Fault:
     outcome: str = ""
     advice: str = ""
     node: str | None = None
+    #: Which step of its episode the env was taking, counted from 1.
+    step: int | None = None
+    episodes_cut: int = 0
 
     @property
     def message(self) -> str:
@@ -101,6 +128,8 @@ class Fault:
         parts = [self.message]
         if self.where:
             parts.append(f"  at {self.where}")
+        if self.step and self.kind != "bad_data":  # which says so itself
+            parts.append(f"  in step {self.step:,} of its episode")
         if self.traceback:
             # The exception's own text already leads the report.
             parts.append(textwrap.indent(self.traceback.rstrip().removesuffix(self.detail).rstrip(), "  "))
@@ -113,6 +142,6 @@ class Fault:
         redacted: dict[str, Any] = {name: redact(getattr(self, name)) for name in texts}
         return replace(self, **redacted)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> FaultJson:
         phase = None if self.phase is None else self.phase.name.lower()
-        return {"message": self.message, **asdict(self), "phase": phase, "report": self.report()}
+        return cast(FaultJson, {"message": self.message, **vars(self), "phase": phase, "report": self.report()})

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from asyncrl.config.live import LIVE_KEYS
 from asyncrl.run.run import Run
-from asyncrl.run.status import STATES
 from asyncrl.telemetry.history import FIELDS
+from asyncrl.telemetry.status import Stack, Status
 
 Schema = dict[str, Any]
 
@@ -28,52 +30,46 @@ class Route:
     public: bool = False
 
 
-def _object(**fields: Schema | str) -> Schema:
-    """A type is a schema or a name; a `?` after the name also allows null."""
-    named = {k: {"type": [v[:-1], "null"] if v[-1] == "?" else v} for k, v in fields.items() if isinstance(v, str)}
-    return {"type": "object", "required": list(fields), "properties": {**fields, **named}}
+class _Health(TypedDict):
+    ok: bool
 
 
-def _array(items: Schema) -> Schema:
-    return {"type": "array", "items": items}
+class _Saved(TypedDict):
+    path: str
 
 
-def _nullable(schema: Schema) -> Schema:
-    return {**schema, "type": ["object", "null"]}
+class _Refusal(TypedDict):
+    error: str
 
 
-_CHILD = {"pid": "integer?", "state": "string", "restarts": "integer", "memory_mb": "number?"}
-_FAULT = dict.fromkeys(("message", "kind", "who", "where", "traceback", "advice", "report"), "string")
-_SHARES = dict.fromkeys(("workers_in_envs", "workers_in_inference", "workers_idle", "learner_busy"), "number")
-HEALTH, SAVED, _ERROR = _object(ok="boolean"), _object(path="string"), _object(error="string")
-HISTORY = _object(**dict.fromkeys(FIELDS, _array({"type": ["number", "null"]})))
-STACKS = _object(
-    processes=_array(_object(who="string", pid="integer?", state="string", phase="string", stack="string"))
-)
+class _Stacks(TypedDict):
+    processes: list[Stack]
+
+
+def _schema(kind: Any) -> Schema:
+    """The JSON schema of a type, with its parts written out in place."""
+    schema = TypeAdapter(kind).json_schema()
+    parts = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return inline(parts[node["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in node.items() if key != "title"}
+
+    return dict(inline(schema))
+
+
+HEALTH, SAVED, _ERROR, STACKS, STATUS = map(_schema, (_Health, _Saved, _Refusal, _Stacks, Status))
+HISTORY = {"type": "object", "required": list(FIELDS), "properties": dict.fromkeys(FIELDS, _schema(list[float | None]))}
 CHANGES = {
     "type": "object",
     "properties": {key: {"type": ["number", "null"]} for key in LIVE_KEYS},
     "additionalProperties": False,
 }
-STATUS = _object(
-    state={"enum": list(STATES)},
-    reason="string?",
-    waiting_for="string?",
-    dir="string",
-    **dict.fromkeys(("pid", "steps", "total_steps", "updates", "episodes", "restarts"), "integer"),
-    **dict.fromkeys(("elapsed_s", "steps_per_s"), "number"),
-    **dict.fromkeys(("eta_s", "return_mean", "length_mean"), "number?"),
-    metrics={"type": "object", "additionalProperties": {"type": "number"}},
-    bottleneck=_nullable(_object(limit={"enum": ["envs", "inference", "learner"]}, advice="string", **_SHARES)),
-    evaluation=_nullable(_object(steps="integer")),
-    checkpoint=_nullable(_object(path="string", steps="integer")),
-    faults=_array(_object(count="integer", **_FAULT)),
-    error=_nullable(_object(**_FAULT)),
-    workers=_array(_object(id="integer", node="string?", envs="integer", steps="integer", share="number", **_CHILD)),
-    learner=_object(device="string?", **_CHILD),
-    inference=_nullable(_object(**_CHILD)),
-    evaluator=_nullable(_object(**_CHILD)),
-)
 
 
 def document(routes: Iterable[Route]) -> Schema:

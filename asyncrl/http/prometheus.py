@@ -9,13 +9,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from asyncrl.run.status import STATES
+from asyncrl.telemetry.status import STATES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _COUNTERS = {
     "steps": "Env steps that reached the learner",
     "updates": "Updates of the policy",
     "episodes": "Finished episodes",
+    "episodes_cut": "Episodes that a fault ended",
     "restarts": "Faults recovered from",
 }
 _GAUGES = {
@@ -38,6 +39,7 @@ class _Snapshot(Collector):
         for name, (key, meaning) in _GAUGES.items():
             if status[key] is not None:
                 yield GaugeMetricFamily(f"asyncrl_{name}", meaning, status[key])
+        yield GaugeMetricFamily("asyncrl_envs_down", "Envs in an outage", (status["outage"] or {}).get("envs_down", 0))
         yield _by("state", "state", "1 for the run's state", {name: name == status["state"] for name in STATES})
         yield _by("metric", "name", "The last update's metrics", status["metrics"])
         workers = status["workers"]

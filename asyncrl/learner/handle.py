@@ -21,6 +21,7 @@ from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.directory import RunDirectory
 from asyncrl.supervision import ModelProcess, model_error
+from asyncrl.telemetry.status import LearnerStatus
 
 if TYPE_CHECKING:
     from asyncrl.learner.service import Learner
@@ -71,7 +72,7 @@ class LearnerHandle(ModelProcess["Learner"]):
 
     async def work(self, child: Child[Learner]) -> None:
         context, pool = self.context, self._pool
-        spaces = (await child.during(pool.probe.get())).report.spaces
+        spaces = (await child.during(pool.probe.get())).spaces
         restoring = self.prepared.value is not None
         checkpoint = await self._directory.reload() if restoring else self._directory.checkpoint
         seeds = context.seeds.at(_LEARNER_STREAMS, self.incarnation)
@@ -157,8 +158,8 @@ class LearnerHandle(ModelProcess["Learner"]):
     def unsaved_steps(self) -> int:
         return self.progress.steps - (self.saved[1] if self.saved else 0)
 
-    def status(self) -> dict[str, Any]:
-        return {**super().status(), "device": self.prepared.value and self.prepared.value.device}
+    def status(self) -> LearnerStatus:
+        return {**super().status(), "device": self.prepared.value.device if self.prepared.value else None}
 
     async def _retune(self, child: Child[Learner]) -> None:
         """Pass on the settings that can change in a live run, if they may have."""

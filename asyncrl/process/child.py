@@ -52,6 +52,7 @@ class Role:
     service: str
     deadline: Callable[[Phase], Deadline]
     on_slow: Callable[[Fault], None]
+    on_notice: Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -188,11 +189,11 @@ class Child(Executor, Generic[S]):
             return where, stack or "It did not answer the request for its stack."
 
     async def _overdue(self, action: str, advice: str, *, final: bool) -> Fault:
-        phase, env, _ = self.heartbeat.read()
+        reading = self.heartbeat.read()
         detail = "its process was stopped, by SIGSTOP or a debugger" if self.process.is_stopped() else ""
         where, stack = await self.locate(wake=final) if final or not detail else ("", "")
         stack = stack if where or not detail else ""  # stopped outside the user's code, it has nothing to show
-        fault = Fault("hang", action, detail, phase=phase, env=env, where=where, traceback=stack, advice=advice)
+        fault = reading.locate(Fault("hang", action, detail, where=where, traceback=stack, advice=advice))
         return self.attribute(fault)
 
     async def let_exit(self) -> None:
@@ -212,7 +213,7 @@ class Child(Executor, Generic[S]):
             await asyncio.wait([self._watcher])
         self._lose(self.attribute(Fault("crash", "was ended by the supervisor")))
         await self._loop.run_in_executor(self._threads, self.process.kill)
-        await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # its last words
+        await asyncio.wait([self._pipe.closed], timeout=TICK_S)  # for the rest of its output
         self.heartbeat.freeze()
         channel, stacks, pipe = self._transports
         channel.abort()
@@ -224,11 +225,13 @@ class Child(Executor, Generic[S]):
         for payload in self._unframer.feed(data):
             if self.lost.done():
                 return
-            result, fault = pickle.loads(payload)
-            if fault is None:
-                self._calls.popleft().set_result(result)
+            kind, content = pickle.loads(payload)
+            if kind == "notice":
+                self.role.on_notice(content)
+            elif kind == "result":
+                self._calls.popleft().set_result(content)
             else:
-                self._calls.popleft().set_exception(ChildFault(self.attribute(fault)))
+                self._calls.popleft().set_exception(ChildFault(self.attribute(content)))
 
     def _lose(self, fault: Fault) -> None:
         if not self.lost.done():
@@ -251,9 +254,9 @@ class Child(Executor, Generic[S]):
                 self.role.on_slow(await self._overdue(*deadline.nearing(), final=False))
                 continue
             await asyncio.wait([self._channel.closed], timeout=TICK_S)
-        return self._lose(await self._obituary())
+        return self._lose(await self._describe_death())
 
-    async def _obituary(self) -> Fault:
+    async def _describe_death(self) -> Fault:
         await asyncio.wait([self._stacks.closed, self._pipe.closed], timeout=TICK_S)
         for _ in range(30):
             if (code := self.process.poll()) is not None:
@@ -261,10 +264,10 @@ class Child(Executor, Generic[S]):
             await asyncio.sleep(0.01)
         if code in (-signal.SIGTERM, -signal.SIGINT):  # if the whole job was signalled, this is no fault
             await asyncio.sleep(3 * TICK_S)
-        phase, env, _ = self.heartbeat.read()
+        reading = self.heartbeat.read()
         where, stack = await self._read_dump()
         action, advice = ("closed its pipe to the supervisor", "") if code is None else self.process.describe_exit(code)
-        fault = Fault("crash", action, phase=phase, env=env, where=where, traceback=stack, advice=advice)
+        fault = reading.locate(Fault("crash", action, where=where, traceback=stack, advice=advice))
         return self.attribute(replace(fault, output=self._output.tail()))
 
     async def _await_dump(self, wait_s: float) -> bool:

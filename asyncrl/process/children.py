@@ -23,7 +23,9 @@ class Children:
     def __init__(self) -> None:
         self.live: set[Child] = set()
         self.outputs: defaultdict[str, Output] = defaultdict(Output)
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._shielded: set[asyncio.Task[Any]] = set()
+        #: Called once every child is gone, by whoever has mapped `segment` and should let go of it.
+        self.on_close: list[Callable[[], None]] = []
         self._python = Interpreter()
         self._launcher = system.Launcher(self._python)
 
@@ -33,15 +35,15 @@ class Children:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._chore(self._close())
+        await self._run_to_end(self._close())
 
     async def spawn(self, role: Role) -> Child:
-        return await self._chore(self._spawn(role))
+        return await self._run_to_end(self._spawn(role))
 
     async def reap(self, child: Child) -> None:
         if child in self.live:
             self.live.remove(child)
-            await self._chore(child.reap())
+            await self._run_to_end(child.reap())
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
@@ -51,11 +53,11 @@ class Children:
         sizes = await self.blocking(self._launcher.memory, [child.process for child in self.live])
         return {child: sizes.get(child.process, 0) / 2**20 for child in self.live}
 
-    async def _chore(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _run_to_end(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` to its end even if the caller is cancelled: half a spawn or half a kill leaks a process."""
         task = asyncio.create_task(work)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._shielded.add(task)
+        task.add_done_callback(self._shielded.discard)
         return await asyncio.shield(task)
 
     async def _spawn(self, role: Role) -> Child:
@@ -68,9 +70,11 @@ class Children:
         return child
 
     async def _close(self) -> None:
-        await asyncio.gather(*self._chores - {asyncio.current_task()}, return_exceptions=True)
+        await asyncio.gather(*self._shielded - {asyncio.current_task()}, return_exceptions=True)
         await asyncio.gather(*map(self.reap, list(self.live)))
         await self.blocking(self._launcher.close)
+        for callback in self.on_close:
+            callback()
         self.segment.close()
         self._threads.shutdown()
 
@@ -80,10 +84,10 @@ class Children:
                 (ours.enter_context(near), theirs.enter_context(far))
                 for near, far in (system.socket_pair() for _ in range(2))
             )
-            heart = theirs.enter_context(contextlib.closing(system.Segment.create()))
-            heart.resize(heartbeat.SIZE)
-            beats = heartbeat.Heartbeat(heart.map())
-            arguments = self._python.calling("asyncrl.process.serve", service, pickle.dumps(heart))
-            process = self._launcher.start(arguments, [far_channel, far_stacks], [heart, self.segment])
+            memory = theirs.enter_context(contextlib.closing(system.Segment.create()))
+            memory.resize(heartbeat.SIZE)
+            beats = heartbeat.Heartbeat(memory.map())
+            arguments = self._python.calling("asyncrl.process.serve", service, pickle.dumps(memory))
+            process = self._launcher.start(arguments, [far_channel, far_stacks], [memory, self.segment])
             ours.pop_all()
         return Launched(process, beats, channel, stacks)

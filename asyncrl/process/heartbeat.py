@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from mmap import mmap
 from typing import NamedTuple
 
-from asyncrl.errors import Phase
+from asyncrl.errors import Fault, Phase
 
-PHASE, ENV, BEATS, ENVS_ALIVE, INTERRUPT = range(5)
-SIZE = 5 * 8
+PHASE, ENV, STEP, BEATS, ENVS_ALIVE, INTERRUPT = range(6)
+SIZE = 6 * 8
 
 
 class Reading(NamedTuple):
     phase: Phase
     env: int | None
+    step: int | None
     beats: int
+
+    def locate(self, fault: Fault) -> Fault:
+        """The fault, as having happened at this moment."""
+        return replace(fault, phase=self.phase, env=self.env, step=self.step)
 
 
 class Interrupted(BaseException):
@@ -31,11 +37,12 @@ class Heartbeat:
         """Keep the last values, and let go of the shared memory with its descriptor."""
         self.cells = memoryview(bytearray(self.cells)).cast("q")
 
-    def enter(self, phase: Phase, env: int = -1) -> None:
-        """Start a phase, and with it a fresh deadline."""
+    def enter(self, phase: Phase, env: int = -1, step: int = 0) -> None:
+        """Start a phase, and with it a fresh deadline. `step` is the step of that env's episode."""
         cells = self.cells
         cells[PHASE] = phase
         cells[ENV] = env
+        cells[STEP] = step
         cells[BEATS] += 1
 
     def proceed(self, phase: Phase) -> None:
@@ -46,4 +53,5 @@ class Heartbeat:
 
     def read(self) -> Reading:
         phase, env = Phase(self.cells[PHASE]), self.cells[ENV]
-        return Reading(phase, env if phase.in_env and env >= 0 else None, self.cells[BEATS])
+        step = self.cells[STEP] if phase == Phase.STEP else 0
+        return Reading(phase, env if phase.in_env and env >= 0 else None, step or None, self.cells[BEATS])

@@ -11,11 +11,11 @@ import socket
 import threading
 from typing import Any
 
-from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, Phase, RunFailed
+from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, NeedsFreshProcess, Phase, RunFailed
 from asyncrl.errors.frames import describe_exception, dump_coroutine, dump_threads
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
-from asyncrl.process.heartbeat import INTERRUPT, Heartbeat, Interrupted
+from asyncrl.process.heartbeat import INTERRUPT, Heartbeat, Interrupted, Reading
 
 
 class Service:
@@ -32,18 +32,32 @@ class Service:
 
 
 _service: Service
+_channel: socket.socket
+_pid = os.getpid()
 
 
 def invoke(method: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(_service, method)(*args, **kwargs)
 
 
-def main(service_name: str, heart: bytes) -> None:
-    global _service
+def notify(notice: object) -> None:
+    """Tell the supervisor something at once, without ending the call in hand."""
+    _send(pickle.dumps(("notice", notice)))
+
+
+def _send(message: bytes) -> None:
+    if os.getpid() != _pid:  # the user's code forked, and the copy returned into ours
+        os._exit(1)
+    _channel.sendall(frame(message))
+
+
+def main(service_name: str, heartbeat_memory: bytes) -> None:
+    global _service, _channel
     channel, stacks = system.settle()
+    _channel = channel
     for end in (channel, stacks):
         end.setblocking(True)
-    heartbeat = Heartbeat(pickle.loads(heart).map())
+    heartbeat = Heartbeat(pickle.loads(heartbeat_memory).map())
     _offer_stacks(stacks, heartbeat)
     heartbeat.enter(Phase.BOOT)
     module, _, name = service_name.partition(":")
@@ -51,16 +65,14 @@ def main(service_name: str, heart: bytes) -> None:
     _service = service = getattr(importlib.import_module(module), name)(heartbeat)
     gc.freeze()
     gc.enable()
-    unframer, pid = Unframer(), os.getpid()
+    unframer = Unframer()
     heartbeat.enter(Phase.IDLE)
     with contextlib.suppress(ConnectionError):
         while data := channel.recv(1 << 16):
             for request in unframer.feed(data):
                 reply = _answer(service, request)
-                if os.getpid() != pid:  # the user's code forked, and the copy fell out of it
-                    os._exit(1)
                 heartbeat.enter(Phase.IDLE)
-                channel.sendall(frame(reply))
+                _send(reply)
             service.idle(channel)
 
 
@@ -69,12 +81,11 @@ def _answer(service: Service, request: bytes) -> bytes:
         call, resumes = pickle.loads(request)
         if resumes:
             service.heartbeat.cells[INTERRUPT] = 0
-        return pickle.dumps((call(), None))
+        return pickle.dumps(("result", call()))
     except Interrupted:
-        return pickle.dumps((None, None))
+        return pickle.dumps(("result", None))
     except BaseException as error:  # sys.exit() in an env is a fault like any other
-        phase, env, _ = service.heartbeat.read()
-        return pickle.dumps((None, fault_from(error, phase, env)))
+        return pickle.dumps(("fault", fault_from(error, service.heartbeat.read())))
 
 
 def first_error(error: BaseException) -> BaseException:
@@ -84,18 +95,23 @@ def first_error(error: BaseException) -> BaseException:
 
 def first_fault(error: BaseException) -> Fault:
     error = first_error(error)
-    return error.fault if isinstance(error, RunFailed) else fault_from(error, None, None)
+    return error.fault if isinstance(error, RunFailed) else fault_from(error)
 
 
-def fault_from(error: BaseException, phase: Phase | None, env: int | None) -> Fault:
+def fault_from(error: BaseException, reading: Reading | None = None) -> Fault:
+    """`reading` says what the process was doing."""
     if isinstance(error, ConfigError):
         return Fault("config", "refused the settings", str(error))
+    if isinstance(error, NeedsFreshProcess):
+        return Fault("requested", "is being replaced with all its envs", str(error))
     if isinstance(error, BadData):
-        return Fault("bad_data", "got bad data", str(error), phase=phase, env=env, where=error.where)
-    if isinstance(error, BadPolicy):
-        return Fault("exception", "got no usable action", str(error), phase=phase)
-    detail, where, traceback = describe_exception(error)
-    return Fault("exception", "raised", detail, phase=phase, env=env, where=where, traceback=traceback)
+        fault = Fault("bad_data", "got bad data", str(error), where=error.where)
+    elif isinstance(error, BadPolicy):
+        fault = Fault("exception", "got no usable action", str(error))
+    else:
+        detail, where, traceback = describe_exception(error)
+        fault = Fault("exception", "raised", detail, where=where, traceback=traceback)
+    return reading.locate(fault) if reading else fault
 
 
 def _offer_stacks(line: socket.socket, heartbeat: Heartbeat) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 from asyncrl.errors import Fault, Phase
@@ -12,6 +12,9 @@ from asyncrl.process.child import Child, ChildFault, Role, S
 from asyncrl.process.children import Children
 from asyncrl.process.heartbeat import ENVS_ALIVE, Reading
 from asyncrl.process.timing import Deadline
+from asyncrl.telemetry.status import ProcessStatus, Stack
+
+_MEMORY_TICK_S = 1.0
 
 
 class ChildStatus(NamedTuple):
@@ -38,7 +41,7 @@ class Supervised(ABC, Generic[S]):
 
     def __init__(self, children: Children, name: str, service: str, on_slow: Callable[[Fault], None]) -> None:
         self._children, self.name = children, name
-        self._role = Role(name, service, self.deadline, on_slow)
+        self._role = Role(name, service, self.deadline, on_slow, self.on_notice)
         self.child: Child[S] | None = None
         self.state = "starting"
         self.incarnation = 0
@@ -55,6 +58,10 @@ class Supervised(ABC, Generic[S]):
     @abstractmethod
     def judge(self, fault: Fault) -> float:
         """Report the fault that ended `work` and return the pause before a replacement, or raise RunFailed."""
+
+    def on_notice(self, notice: Any) -> None:
+        """Called with whatever the child sends through `notify`."""
+        raise NotImplementedError
 
     async def keep(self) -> None:
         while True:
@@ -83,9 +90,27 @@ class Supervised(ABC, Generic[S]):
             self.name, self.state, child.heartbeat.read(), child.timer.still_s, self.incarnation > 0, alive
         )
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ProcessStatus:
         pid = self.child.pid if self.child else None
         return {"pid": pid, "state": self.state, "restarts": self.restarts, "memory_mb": self.memory_mb}
 
+    async def stack(self) -> Stack:
+        """Where the child is now."""
+        child, pid, phase = self.child, None, ""
+        where, stack = "", "It has no process at the moment."
+        if child is not None and not child.lost.done():
+            pid, phase = child.pid, child.heartbeat.read().phase.label
+            where, stack = await child.locate()
+        return {"who": self.name, "pid": pid, "state": self.state, "phase": phase, "where": where, "stack": stack}
+
     def check_memory(self) -> None:
         """Called with each new `memory_mb`."""
+
+
+async def watch_memory(children: Children, handles: Callable[[], Sequence[Supervised]]) -> None:
+    while True:
+        await asyncio.sleep(_MEMORY_TICK_S)
+        sizes = await children.memory_mb()
+        for handle in handles():
+            handle.memory_mb = round(sizes[handle.child], 1) if handle.child and handle.child in sizes else None
+            handle.check_memory()

@@ -20,7 +20,7 @@ socket_pair = launch.socket_pair
 # Inside a child.
 settle = inside.settle
 stack_requests = inside.stack_requests
-has_descendants = inside.has_descendants
+descendants = inside.descendants
 run_until_readable = inside.run_until_readable
 keep_freed_memory = inside.keep_freed_memory
 

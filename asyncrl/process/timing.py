@@ -73,7 +73,7 @@ class GiveUp:
 class RestartBudget:
     """Allows `most` restarts within any `window_s`, and never a third fault in a row with no work between."""
 
-    def __init__(self, most: int, window_s: float, backoff_s: float, section: str) -> None:
+    def __init__(self, most: float, window_s: float, backoff_s: float, section: str) -> None:
         self.most, self._window_s, self._backoff_s, self._section = most, window_s, backoff_s, section
         self._recent: deque[tuple[float, Fault]] = deque()
         self._in_a_row: list[Fault] = []
@@ -102,3 +102,21 @@ class RestartBudget:
             return Restart(0.05)
         # Before the last try, give a server that used to answer time to come back.
         return Restart(self._backoff_s if self._ever_worked else min(self._backoff_s, 0.5))
+
+
+class RestartLimit:
+    """`workers.max_restarts`, for one worker or env."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, Fault]] = deque()
+
+    def record(self, now: float, fault: Fault, most: int | None, window_s: float) -> GiveUp | None:
+        # Recycling a leaky worker is routine, however often it is needed.
+        if most is None or fault.kind == "memory":
+            return None
+        self._recent.append((now, fault))
+        while now - self._recent[0][0] > window_s:
+            self._recent.popleft()
+        if len(self._recent) <= most:
+            return None
+        return GiveUp(self._recent[0][1], f"its restarts are used up (workers.max_restarts is {most})")

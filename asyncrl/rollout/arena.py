@@ -11,15 +11,19 @@ import numpy as np
 from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate
 from asyncrl.rollout.inference_buffers import InferenceBuffers
 from asyncrl.rollout.weights import WeightBoard
+from asyncrl.rollout.writer import OpenColumns
 
 _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
 class Arena:
+    """`open_columns` are being written, one for each env. `rollouts` are full, and wait for the learner."""
+
+    open_columns: OpenColumns
     rollouts: Rollout[Array]
     weights: WeightBoard
-    buffers: InferenceBuffers
+    inference: InferenceBuffers
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class ArenaPlan:
 
     def _build(self, new: Allocate) -> Arena:
         return Arena(
+            OpenColumns(self.shapes, self.steps, self.envs, new),
             allocate(self.shapes, self.steps, self.columns, new),
             WeightBoard(self.shapes.weights, self.versions, new),
             InferenceBuffers(self.shapes, self.envs, new),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from enum import Enum
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -28,120 +29,124 @@ class Shapes:
     info: int = 0
 
 
+class Axes(Enum):
+    """How a field's leading axes are laid out."""
+
+    COLUMN = "[B]"
+    STEP = "[T, B]"
+    OBSERVATION = "[T + 1, B]"
+    #: [T, B] in shared memory, where only truncated steps are written. A batch packs those as [K], in row order.
+    TRUNCATION = "[K]"
+
+    @property
+    def column_axis(self) -> int:
+        return 0 if self is Axes.COLUMN else 1
+
+
+def _declare(axes: Axes, dtype: str | None = None, width: str | None = None) -> Any:
+    """`width` names the size in `Shapes` of a last axis. A field with no dtype has an array for each leaf."""
+    return field(metadata={"axes": axes, "dtype": dtype, "width": width})
+
+
 @dataclass
 class Rollout(Generic[A]):
     """T real transitions in each of B columns, time-major. One column is one env; nothing is normalised.
 
-    Row t + 1 of `obs` follows row t, except after an episode's end, where it starts the next episode.
+    Row t + 1 of `obs` follows row t, except after a terminated or truncated step, where it starts the next episode.
+    An episode that a fault cut short ends in a truncation whose `episode_lengths` is 0.
     """
 
-    obs: list[A]
+    obs: list[A] = _declare(Axes.OBSERVATION)
     """[T + 1, B, ...] for each leaf of the observation, then the action mask if the env has one."""
-    actions: A
+    actions: A = _declare(Axes.STEP, "float32", "action")
     """[T, B, A]: the raw sample, before it was fitted into the action space."""
-    behaviour: A
+    behaviour: A = _declare(Axes.STEP, "float32", "behaviour")
     """[T, B, P]: the distribution that the action was drawn from. P is 0 for a model that has no use for it."""
-    versions: A
+    versions: A = _declare(Axes.STEP, "int64")
     """[T, B]: the version of the weights behind that distribution."""
-    rewards: A
+    rewards: A = _declare(Axes.STEP, "float32")
     """[T, B]"""
-    terminated: A
+    terminated: A = _declare(Axes.STEP, "bool")
     """[T, B]"""
-    truncated: A
+    truncated: A = _declare(Axes.STEP, "bool")
     """[T, B]: cut off and not terminated, so the value of `final_obs` still counts."""
-    final_obs: list[A]
-    """The true last observation where `truncated`: [T, B, ...] in a slot, [K, ...] in row order in a batch."""
-    episode_returns: A
+    final_obs: list[A] = _declare(Axes.TRUNCATION)
+    """[K, ...] for each leaf: the true last observation of each truncated step, in row order."""
+    episode_returns: A = _declare(Axes.STEP, "float64")
     """[T, B]: the episode's total reward, where one ended."""
-    episode_lengths: A
-    """[T, B]: likewise."""
-    episode_infos: A
-    """[T, B, I]: likewise the numbers under `log.info_keys`, or NaN."""
-    state: A
+    episode_lengths: A = _declare(Axes.STEP, "int64")
+    """[T, B]: the episode's length where one ended, and 0 everywhere else."""
+    episode_infos: A = _declare(Axes.STEP, "float64", "info")
+    """[T, B, I]: where an episode ended, the numbers under `log.info_keys`, or NaN."""
+    state: A = _declare(Axes.COLUMN, "float32", "state")
     """[B, S]: the policy's memory before row 0."""
-    envs: A
+    envs: A = _declare(Axes.COLUMN, "int64")
     """[B]: the env index."""
-    incarnations: A
-    """[B]: changes when that env is rebuilt. With `envs` it names the stream that a column continues."""
+    incarnations: A = _declare(Axes.COLUMN, "int64")
+    """[B]: a column continues that env's previous one, from its last observation, only if this is the same."""
 
     def map(self, change: Callable[[A], B]) -> Rollout[B]:
-        changed: dict[str, Any] = {
-            name: [change(leaf) for leaf in value] if isinstance(value, list) else change(value)
-            for name, value in vars(self).items()
-        }
-        return Rollout(**changed)
+        return combine(lambda _, array: change(array), self)
+
+
+_AXES: dict[str, Axes] = {declared.name: declared.metadata["axes"] for declared in fields(Rollout)}
+
+
+def combine(change: Callable[..., B], *rollouts: Rollout[Any]) -> Rollout[B]:
+    """A rollout of `change(axes, array, ...)`, called with the matching arrays of all the `rollouts`."""
+    changed: dict[str, Any] = {}
+    for name, axes in _AXES.items():
+        values = [getattr(rollout, name) for rollout in rollouts]
+        if isinstance(values[0], list):
+            changed[name] = [change(axes, *leaves) for leaves in zip(*values, strict=True)]
+        else:
+            changed[name] = change(axes, *values)
+    return Rollout(**changed)
 
 
 def allocate(shapes: Shapes, steps: int, columns: int, new: Allocate = np.zeros) -> Rollout[Array]:
-    grid = (steps, columns)
-    return Rollout(
-        obs=[new((steps + 1, columns, *shape), dtype) for shape, dtype in shapes.obs],
-        actions=new((*grid, shapes.action), "float32"),
-        behaviour=new((*grid, shapes.behaviour), "float32"),
-        versions=new(grid, "int64"),
-        rewards=new(grid, "float32"),
-        terminated=new(grid, "bool"),
-        truncated=new(grid, "bool"),
-        final_obs=[new((*grid, *shape), dtype) for shape, dtype in shapes.obs],
-        episode_returns=new(grid, "float64"),
-        episode_lengths=new(grid, "int64"),
-        episode_infos=new((*grid, shapes.info), "float64"),
-        state=new((columns, shapes.state), "float32"),
-        envs=new((columns,), "int64"),
-        incarnations=new((columns,), "int64"),
-    )
+    """A store: columns to write into, with room for a final observation at every step."""
+    leading = {Axes.COLUMN: (columns,), Axes.OBSERVATION: (steps + 1, columns)}
+    arrays: dict[str, Any] = {}
+    for declared in fields(Rollout):
+        axes, dtype, width = declared.metadata.values()
+        grid = leading.get(axes, (steps, columns))
+        if dtype is None:
+            arrays[declared.name] = [new((*grid, *shape), leaf_dtype) for shape, leaf_dtype in shapes.obs]
+        else:
+            arrays[declared.name] = new((*grid, getattr(shapes, width)) if width else grid, dtype)
+    return Rollout(**arrays)
 
 
-def window(store: Rollout[Array], first: int, width: int) -> Rollout[Array]:
+def window(store: Rollout[Array], columns: range) -> Rollout[Array]:
     """A writable view of adjacent columns."""
-    columns = slice(first, first + width)
-    return by_column(store, lambda array: array[:, columns], lambda array: array[columns])
+    part = slice(columns.start, columns.stop)
+    return combine(lambda axes, array: array[part] if axes is Axes.COLUMN else array[:, part], store)
 
 
-def gather(store: Rollout[Array], columns: Sequence[int]) -> Rollout[Array]:
+def gather(store: Rollout[Array], columns: Sequence[int] | Array) -> Rollout[Array]:
     """A batch: a private copy of the columns, with `final_obs` packed."""
-    index = np.asarray(columns)
-    batch = by_column(store, lambda array: array.take(index, 1), lambda array: array[index], skip="final_obs")
-    rows, places = batch.truncated.nonzero()
-    batch.final_obs = [leaf[rows, index[places]] for leaf in store.final_obs]
-    return batch
+    index = np.asarray(columns, int)
+    rows, places = store.truncated[:, index].nonzero()
+
+    def take(axes: Axes, array: Array) -> Array:
+        return array[rows, index[places]] if axes is Axes.TRUNCATION else array.take(index, axes.column_axis)
+
+    return combine(take, store)
 
 
 def scatter(batch: Rollout[Array], store: Rollout[Array], columns: Sequence[int]) -> None:
     """The reverse of `gather`."""
-    index, (rows, places) = np.asarray(columns), batch.truncated.nonzero()
-    for name, value in vars(batch).items():
-        at = index if name in PER_COLUMN else (rows, index[places]) if name == "final_obs" else (slice(None), index)
-        into = getattr(store, name)
-        for leaf, into_leaf in zip(value, into, strict=True) if isinstance(value, list) else [(value, into)]:
-            into_leaf[at] = leaf
+    index = np.asarray(columns, int)
+    rows, places = batch.truncated.nonzero()
+    where: dict[Axes, Any] = {Axes.COLUMN: index, Axes.TRUNCATION: (rows, index[places])}
+
+    def put(axes: Axes, array: Array, into: Array) -> None:
+        into[where.get(axes, (slice(None), index))] = array
+
+    combine(put, batch, store)
 
 
 def final_rows(truncated: Any) -> Any:
     """[T, B]: the place in a batch's `final_obs` of each truncated step. Takes an array or a tensor."""
     return truncated.flatten().cumsum(0).reshape(truncated.shape) - 1
-
-
-def copy_column(source: Rollout[Array], column: int, target: Rollout[Array], place: int) -> None:
-    for name, value in vars(source).items():
-        into = getattr(target, name)
-        if name in PER_COLUMN:
-            into[place] = value[column]
-        elif not isinstance(value, list):
-            into[:, place] = value[:, column]
-        else:
-            rows = source.truncated[:, column] if name == "final_obs" else slice(None)
-            for leaf, into_leaf in zip(value, into, strict=True):
-                into_leaf[rows, place] = leaf[rows, column]
-
-
-PER_COLUMN = ("state", "envs", "incarnations")
-
-
-def by_column(store: Rollout[A], timed: Callable[[A], A], untimed: Callable[[A], A], skip: str = "") -> Rollout[A]:
-    parts: dict[str, Any] = dict(vars(store))
-    for name, value in parts.items():
-        if name != skip:
-            pick = untimed if name in PER_COLUMN else timed
-            parts[name] = [pick(leaf) for leaf in value] if isinstance(value, list) else pick(value)
-    return Rollout(**parts)

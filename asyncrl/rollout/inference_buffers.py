@@ -1,4 +1,4 @@
-"""Where workers and the inference server meet: a row of shared memory per env, and a socket as the doorbell."""
+"""Where workers and the inference server meet: a row of shared memory per env. A socket says which to read."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ from asyncrl.process.system import quote
 from asyncrl.run.status import snapshot
 from asyncrl.run.training import Finished, Training
 from asyncrl.storage import layout
+from asyncrl.telemetry.status import State
 
 #: How long the learner and the envs get once the run has been told to stop. Writing a checkpoint does not count.
 STOP_TIMEOUT_S = 5.0
@@ -25,7 +26,7 @@ class Lifetime:
 
     def __init__(self, training: Training) -> None:
         self._training, self._context, self._directory = training, training.context, training.directory
-        self.ending: str | None = None
+        self.ending: State | None = None
         self._reason: str | None = None
         self.error: Fault | None = None
         self._ended_at: float | None = None
@@ -33,13 +34,13 @@ class Lifetime:
         self.done = asyncio.Event()
 
     @property
-    def state(self) -> str:
+    def state(self) -> State:
         if self.ending:
             return self.ending if self._ended_at else "stopping"
         return "paused" if self._training.paused else "running" if self._training.slots else "starting"
 
     def snapshot(self) -> dict[str, Any]:
-        return snapshot(self._training, self.state, self._reason, self.error, self._ended_at)
+        return dict(snapshot(self._training, self.state, self._reason, self.error, self._ended_at))
 
     def request_stop(self, reason: str = "request") -> None:
         self._end("stopped", reason)
@@ -142,9 +143,9 @@ class Lifetime:
             self.error = replace(self.error, advice=f"{self.error.advice}\n{resume}".strip())
         ended_at = time.monotonic()
         status = snapshot(self._training, self.ending, self._reason, self.error, ended_at)
-        details = self.error.to_json() if self.error else {}
+        details = dict(self.error.to_json()) if self.error else {}
         self._context.events.emit(self.ending, **details, reason=self._reason, steps=status["steps"])
-        await directory.conclude(None if self.refused else status)
+        await directory.conclude(None if self.refused else dict(status))
         self._ended_at = ended_at
 
     async def _flush_regularly(self) -> None:
@@ -153,7 +154,7 @@ class Lifetime:
             await self._directory.flush()
             await asyncio.sleep(_FLUSH_S)
 
-    def _end(self, state: str, reason: str) -> None:
+    def _end(self, state: State, reason: str) -> None:
         if self.ending is None:
             self.ending, self._reason = state, reason
             self._context.events.emit("stopping", reason=reason)

@@ -14,10 +14,10 @@ from asyncrl.config import Config
 from asyncrl.config.live import changed
 from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
 from asyncrl.run.lifetime import Lifetime
-from asyncrl.run.status import ENDED
 from asyncrl.run.training import Training
 from asyncrl.storage import layout
 from asyncrl.telemetry.events import Event
+from asyncrl.telemetry.status import ENDED
 
 _EVENT_BACKLOG = 10_000
 
@@ -132,10 +132,11 @@ class Run:
     async def restart_worker(self, number: int) -> None:
         """Have a worker closed and replaced. That is no fault, and spends none of its restarts."""
         self._require_live()
-        if not 0 <= number < len(workers := self._training.pool.child_statuses()):
+        states = {worker["id"]: worker["state"] for worker in self._training.pool.status()}
+        if number not in states:
             raise IndexError(f"There is no worker {number}.")
-        if workers[number].state not in ("waiting", "collecting"):
-            raise NotRunning(f"Worker {number} is {workers[number].state}.")
+        if states[number] not in ("waiting", "collecting"):
+            raise NotRunning(f"Worker {number} is {states[number]}.")
         self._training.pool.replace_on_request(number)
         self._context.events.emit("worker_restart", f"Worker {number} is being replaced on request.", worker=number)
 
@@ -163,7 +164,7 @@ class Run:
         """Where every process of the run is now."""
         own = f"It waits for {self._training.waiting_for() or 'the pause to end'}."
         supervisor = {"who": "the supervisor", "pid": os.getpid(), "state": self.state, "phase": "", "where": ""}
-        return [{**supervisor, "stack": own}, *await self._training.stacks()]
+        return [{**supervisor, "stack": own}, *map(dict, await self._training.stacks())]
 
     async def announce(self, url: str, token: str) -> None:
         """Tell the owner of the directory, and nobody else, how to reach the HTTP API."""

@@ -32,11 +32,11 @@ class Startup:
         tasks.create_task(learner.keep())
         pool.begin(tasks)
 
-        sample = await pool.probe.get()
+        probe = await pool.probe.get()
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
-        large = sum(leaf.size for leaf in Spaces(sample.report.spaces).observation.leaves) >= _LARGE_OBSERVATION
+        large = sum(leaf.size for leaf in Spaces(probe.spaces).observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
-        pool.placement.settle(placement := pool.place(sample, tasks, gpu=gpu))
+        pool.placement.settle(placement := pool.place(probe, gpu=gpu))
 
         prepared = await learner.prepared.get()
         machine = {
@@ -53,11 +53,8 @@ class Startup:
         arena = ArenaPlan(prepared.shapes, config.algo.rollout_steps, ledger.columns, envs, lag + 3)
         _check_memory(arena)
         context.children.segment.resize(arena.size)
-        pool.slots = Slots(ledger)
-        pool.plan.settle(
-            CollectionPlan(arena, None if placement.central else cloudpickle.dumps(context.model_config), in_step)
-        )
-
+        pool.slots = Slots(ledger, in_step=in_step)
+        pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), in_step))
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters
         await learner.ready.wait()

@@ -1,28 +1,27 @@
-"""The one status structure behind `Run.status()`, `GET /status`, `asyncrl status` and `summary.json`."""
+"""Filling in a run's status."""
 
 from __future__ import annotations
 
 import os
 import time
-from typing import Any
 
 from asyncrl.errors import Fault
 from asyncrl.run.training import Training
+from asyncrl.run.watchdog import outage_status
+from asyncrl.telemetry.status import ENDED, State, Status
 
-ENDED = ("finished", "stopped", "failed")
-STATES = ("starting", "running", "paused", "stopping", *ENDED)
 
-
-def snapshot(
-    training: Training, state: str, reason: str | None, error: Fault | None, now: float | None
-) -> dict[str, Any]:
+def snapshot(training: Training, state: State, reason: str | None, error: Fault | None, now: float | None) -> Status:
     """`now` is when the run ended, if it has."""
     now = now or time.monotonic()
     config, learner, clock = training.context.config, training.learner, training.clock
     progress, inference, best = learner.progress, training.pool.inference, training.best
     rate = clock.mean_rate() if state in (*ENDED, "stopping") else clock.recent_rate(now)
-    workers = [{**worker, "state": "stopped"} if state in ENDED else worker for worker in training.pool.status()]
+    workers, outage = training.pool.status(), training.pool.outage() if state not in ENDED else None
     collected = sum(worker["steps"] for worker in workers) or 1
+    for worker in workers:
+        worker["share"] = round(worker["steps"] / collected, 4)
+        worker["state"] = "stopped" if state in ENDED else worker["state"]
     eta_s = None
     if state == "running" and rate:
         eta_s = max(0, config.total_steps - progress.steps) / rate
@@ -37,6 +36,7 @@ def snapshot(
         "total_steps": config.total_steps,
         "updates": progress.updates,
         "episodes": progress.episodes,
+        "episodes_cut": training.context.events.episodes_cut,
         "elapsed_s": round(clock.elapsed_s(now), 3),
         "steps_per_s": round(rate, 1),
         "eta_s": eta_s,
@@ -44,13 +44,14 @@ def snapshot(
         "length_mean": progress.length_mean,
         "metrics": dict(learner.metrics),
         "bottleneck": training.time_split.verdict(config),
-        "evaluation": best and best.last,
-        "checkpoint": learner.saved and {"path": str(learner.saved[0]), "steps": learner.saved[1]},
+        "evaluation": best.last if best else None,
+        "checkpoint": {"path": str(learner.saved[0]), "steps": learner.saved[1]} if learner.saved else None,
         "restarts": training.context.events.restarts,
+        "outage": outage_status(training.context, outage) if outage else None,
         "faults": training.context.events.faults(),
-        "error": error and error.to_json(),
-        "workers": [{**worker, "share": round(worker["steps"] / collected, 4)} for worker in workers],
+        "error": error.to_json() if error else None,
+        "workers": workers,
         "learner": learner.status(),
-        "inference": inference and inference.status(),
-        "evaluator": best and best.evaluator.status(),
+        "inference": inference.status() if inference else None,
+        "evaluator": best.evaluator.status() if best else None,
     }

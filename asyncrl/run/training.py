@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +15,15 @@ from asyncrl.errors import Fault
 from asyncrl.evaluation.best import BestKeeper
 from asyncrl.learner.handle import LearnerHandle
 from asyncrl.learner.messages import Purpose, Updated
-from asyncrl.process.supervised import ChildStatus, Supervised
+from asyncrl.process.supervised import ChildStatus, Supervised, watch_memory
 from asyncrl.run.startup import Startup
-from asyncrl.run.watchdog import stacks, stall_timeout, watch_for_stall, watch_memory
+from asyncrl.run.watchdog import blocks_training, stall_timeout, watch_for_outage, watch_for_stall
 from asyncrl.storage import layout
 from asyncrl.storage.directory import RunDirectory
 from asyncrl.telemetry.bottleneck import TimeSplit
 from asyncrl.telemetry.rates import Clock
+from asyncrl.telemetry.status import Stack
+from asyncrl.units import duration
 
 _TICK_S = 0.1
 _EDIT_POLL_S = 2.0
@@ -40,6 +43,7 @@ class Training:
         saved = directory.checkpoint.meta if directory.checkpoint else {}
         self.clock = Clock(time.monotonic(), saved.get("elapsed_s", 0.0))
         context.events.restarts = saved.get("restarts", 0)
+        context.events.episodes_cut = saved.get("episodes_cut", 0)
         self.slots: Slots | None = None
         self.paused = False
         self.serves_http = False
@@ -54,10 +58,11 @@ class Training:
         async with asyncio.TaskGroup() as tasks:
             out_of_time = tasks.create_task(self._watch_time())
             tasks.create_task(self._watch_code())
-            tasks.create_task(watch_memory(self.context, lambda: self.handles))
+            tasks.create_task(watch_memory(self.context.children, lambda: self.handles))
             slots = await self.startup.run(tasks)
             await self._begin(slots)
-            tasks.create_task(watch_for_stall(self.context, self.child_statuses, self.stacks, self.waiting_for))
+            tasks.create_task(watch_for_stall(self.context, self.child_statuses, self.stacks, self._stalled_on))
+            tasks.create_task(watch_for_outage(self.context, self.pool, self._save_now))
             tasks.create_task(self._save_regularly())
             tasks.create_task(self._sample_time())
             if self.best:
@@ -77,7 +82,7 @@ class Training:
 
     async def _learn(self, slots: Slots) -> str:
         while not (goal := self._goal_reached()):
-            columns = await slots.next_batch()
+            columns = await slots.next_batch(self._batches_left())
             await self.learner.update(columns)
             slots.release(columns)
         return goal
@@ -115,6 +120,9 @@ class Training:
             return "workers to load the policy" if self.learner.prepared.value else f"the model: {learner.doing}"
         if self.paused:
             return None
+        if (outage := self.pool.outage()) and blocks_training(self.context, self.pool, outage):
+            cause = self.context.events.redact(outage.cause.detail or outage.cause.action).partition("\n")[0]
+            return f"the envs, of which {outage.envs_down} have been down for {duration(outage.since_s)}: {cause}"
         if learner.state != "waiting":
             moving = learner.state == "learning" and learner.reading and learner.still_s < 2
             return "the learner's update" if moving else f"an update: {learner.doing}"
@@ -125,8 +133,9 @@ class Training:
         others = (self.learner, self.pool.inference, self.best and self.best.evaluator)
         return [*self.pool.child_statuses(), *(handle.child_status() for handle in others if handle)]
 
-    async def stacks(self) -> list[dict[str, object]]:
-        elsewhere, here = await asyncio.gather(self.pool.stacks_elsewhere(), stacks(self.handles))
+    async def stacks(self) -> list[Stack]:
+        local = asyncio.gather(*(handle.stack() for handle in self.handles))
+        elsewhere, here = await asyncio.gather(self.pool.stacks_elsewhere(), local)
         return elsewhere + here
 
     async def _begin(self, slots: Slots) -> None:
@@ -144,6 +153,15 @@ class Training:
         self.clock.mark(time.monotonic(), steps)
         self.context.events.emit("started", **self.startup.summary, steps=steps, seed=self.context.config.seed)
         slots.set_open(not self.paused)
+
+    def _batches_left(self) -> int:
+        config = self.context.config
+        batch = config.env.count * config.algo.rollout_steps
+        return math.ceil((config.total_steps - self.learner.progress.steps) / batch)
+
+    def _stalled_on(self) -> str | None:
+        """An outage has a deadline of its own."""
+        return None if blocks_training(self.context, self.pool, self.pool.outage()) else self.waiting_for()
 
     def _goal_reached(self) -> str | None:
         config, progress = self.context.config, self.learner.progress
@@ -192,7 +210,11 @@ class Training:
             self.context.events.fault(replace(saved, outcome="The run goes on, and will try again."))
 
     def _counters(self) -> dict[str, float]:
-        return {"elapsed_s": self.clock.elapsed_s(time.monotonic()), "restarts": self.context.events.restarts}
+        return {
+            "elapsed_s": self.clock.elapsed_s(time.monotonic()),
+            "restarts": self.context.events.restarts,
+            "episodes_cut": self.context.events.episodes_cut,
+        }
 
     def _log_update(self, updated: Updated) -> None:
         progress, now = updated.progress, time.monotonic()

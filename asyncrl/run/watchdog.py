@@ -1,18 +1,22 @@
-"""Watching the run as a whole: memory, and stalls that no single deadline catches."""
+"""Watching the run as a whole: outages, and stalls that no single deadline catches."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from asyncrl.collection.pool import Pool
 from asyncrl.config import Config
 from asyncrl.context import Context
+from asyncrl.envs.health import Outage
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.errors.frames import format_stack
-from asyncrl.process.supervised import ChildStatus, Supervised
+from asyncrl.process.supervised import ChildStatus
 from asyncrl.process.timing import StillTimer
+from asyncrl.telemetry.status import OutageStatus, Stack
+from asyncrl.units import duration, plural
 
 _TICK_S = 0.25
 
@@ -25,27 +29,13 @@ def stall_timeout(config: Config) -> float:
     return max(deadlines + [config.cluster.wait_timeout_s] * bool(config.cluster.address)) + 60
 
 
-async def stacks(handles: Sequence[Supervised]) -> list[dict[str, object]]:
-    """Where each child is now."""
-
-    async def locate(handle: Supervised) -> dict[str, object]:
-        entry = {"who": handle.name, "pid": None, "state": handle.state, "phase": "", "where": "", "stack": ""}
-        if handle.child is None or handle.child.lost.done():
-            return {**entry, "stack": "It has no process at the moment."}
-        phase = handle.child.heartbeat.read().phase.label
-        where, stack = await handle.child.locate()
-        return {**entry, "pid": handle.child.pid, "phase": phase, "where": where, "stack": stack}
-
-    return await asyncio.gather(*map(locate, handles))
-
-
 async def watch_for_stall(
     context: Context,
     child_statuses: Callable[[], list[ChildStatus]],
-    all_stacks: Callable[[], Awaitable[list[dict[str, object]]]],
+    all_stacks: Callable[[], Awaitable[list[Stack]]],
     waiting_for: Callable[[], str | None],
 ) -> None:
-    """End the run when no child has moved for `stall_timeout_s`. `waiting_for` gives None during a pause."""
+    """End the run when no child has moved for `stall_timeout_s`. `waiting_for` gives None while no clock should run."""
     timer = StillTimer()
     while True:
         await asyncio.sleep(_TICK_S)
@@ -59,10 +49,51 @@ async def watch_for_stall(
             raise RunFailed(replace(fault, advice="If this is normal, raise stall_timeout_s."))
 
 
-async def watch_memory(context: Context, handles: Callable[[], Sequence[Supervised]]) -> None:
+async def watch_for_outage(context: Context, pool: Pool, save: Callable[[], Awaitable[object]]) -> None:
+    """Say when envs that worked go down and come back. End the run if it cannot go on without them for too long."""
+    events, timer = context.events, StillTimer()
+    began: float | None = None
+    was_blocked = False
     while True:
-        await asyncio.sleep(4 * _TICK_S)
-        sizes = await context.children.memory_mb()
-        for handle in handles():
-            handle.memory_mb = round(sizes[handle.child], 1) if handle.child and handle.child in sizes else None
-            handle.check_memory()
+        await asyncio.sleep(_TICK_S)
+        outage, now = pool.outage(), time.monotonic()
+        if outage is None:
+            if began is not None:
+                events.emit(
+                    "recovered", f"The envs are back after {duration(now - began)}.", down_s=round(now - began, 1)
+                )
+            began, was_blocked = None, False
+            timer.sample(now, None)
+            continue
+        blocked, limit_s = blocks_training(context, pool, outage), context.config.workers.outage_timeout_s
+        if began is None or (blocked and not was_blocked):
+            began, was_blocked = began or now - outage.since_s, blocked
+            meanwhile = f"The run waits up to {duration(limit_s)} for them" if blocked else "The others keep training"
+            message = f"{describe_outage(context, outage)}\n{meanwhile}, and they are tried again and again."
+            events.emit("outage", message, **outage_status(context, outage))
+            if blocked:
+                await save()
+        if timer.sample(now, (blocked and pool.slots.is_open) or None) >= limit_s:
+            outcome = (
+                f"The run gave up because {plural(outage.envs_down, 'env')} stayed down for {duration(outage.since_s)}."
+            )
+            advice = "To wait longer, raise workers.outage_timeout_s."
+            raise RunFailed(replace(outage.cause, outcome=outcome, advice=advice))
+
+
+def blocks_training(context: Context, pool: Pool, outage: Outage | None) -> bool:
+    in_step = pool.plan.value is not None and pool.plan.value.in_step
+    return outage is not None and (in_step or outage.envs_down >= context.config.env.count)
+
+
+def outage_status(context: Context, outage: Outage) -> OutageStatus:
+    cause = context.events.redact(outage.cause.message)
+    return {"since_s": round(outage.since_s, 1), "envs_down": outage.envs_down, "cause": cause}
+
+
+def describe_outage(context: Context, outage: Outage) -> str:
+    status, since = (
+        outage_status(context, outage),
+        time.strftime("%H:%M:%S", time.localtime(time.time() - outage.since_s)),
+    )
+    return f"{outage.envs_down} of {context.config.env.count} envs are down since {since}. {status['cause']}"

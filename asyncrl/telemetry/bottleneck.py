@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from asyncrl.config import Config
 from asyncrl.errors import Phase
+from asyncrl.telemetry.status import Bottleneck
 
 _REMEMBERED_SAMPLES = 200
 _LEAST_SAMPLES = 10
@@ -26,11 +27,12 @@ class TimeSplit:
         for name, share in now.items():
             self._shares[name] += (share - self._shares[name]) / min(self._samples, _REMEMBERED_SAMPLES)
 
-    def verdict(self, config: Config) -> dict[str, Any] | None:
+    def verdict(self, config: Config) -> Bottleneck | None:
         """Whichever side has the least idle time sets the pace."""
         if self._samples < _LEAST_SAMPLES:
             return None
         envs, inference, learner = self._shares.values()
+        limit: Literal["envs", "inference", "learner"]
         if learner > envs + inference:
             work = "algo.replay_ratio" if hasattr(config.algo, "replay_ratio") else "algo.epochs"
             limit, advice = "learner", f"Lower {work}, raise algo.minibatch_size, or use a faster learner.device."

@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.errors import Fault
+from asyncrl.telemetry.status import CountedFault
 
 Event = dict[str, Any]
 _MOST_DISTINCT = 200
+#: After so many repeats of a fault, only one in so many seconds is an event, and each power of ten.
+_REPEATS_IN_FULL, _REPEAT_EVERY_S = 50, 10.0
+_REPEATED_FIELDS = ("message", "kind", "action", "who", "node", "pid", "env", "step", "phase", "where")
 
 
 @dataclass
 class Tally:
     first: Fault
     count: int = 0
+    emitted_at: float = 0.0
 
 
 class Events:
@@ -24,6 +29,7 @@ class Events:
         self.redact = redact
         self.listeners: list[Callable[[Event], None]] = []
         self.restarts = 0
+        self.episodes_cut = 0
         self._tallies: dict[str, dict[tuple[str, ...], Tally]] = {"fault": {}, "warning": {}}
 
     def emit(self, name: str, message: str = "", /, **fields: Any) -> None:
@@ -31,25 +37,31 @@ class Events:
         for listener in list(self.listeners):
             listener(event)
 
-    def fault(self, fault: Fault, *, restarted: bool = False) -> None:
+    def fault(self, fault: Fault, *, restarted: bool = False, expected: bool = False) -> None:
+        """An `expected` fault is one more try of an env that is known to be down. Its repeats are only counted."""
         self.restarts += restarted
-        self._count("fault", fault)
+        self._count("fault", fault, expected)
 
     def warning(self, fault: Fault) -> None:
-        self._count("warning", fault)
+        self._count("warning", fault, expected=False)
 
-    def faults(self) -> list[dict[str, Any]]:
+    def faults(self) -> list[CountedFault]:
         return [{**tally.first.to_json(), "count": tally.count} for tally in self._tallies["fault"].values()]
 
-    def _count(self, name: str, fault: Fault) -> None:
+    def _count(self, name: str, fault: Fault, expected: bool) -> None:
         """Only the first of its kind carries the report. Repeats say who was hit, and how many there have been."""
-        fault, tallies = fault.scrubbed(self.redact), self._tallies[name]
-        key = fault.signature if fault.signature in tallies or len(tallies) < _MOST_DISTINCT else (fault.kind,)
+        self.episodes_cut += fault.episodes_cut
+        fault, tallies, now = fault.scrubbed(self.redact), self._tallies[name], time.monotonic()
+        key = fault.signature
+        if key not in tallies and len(tallies) >= _MOST_DISTINCT:
+            key = (fault.kind,)
         tally = tallies.setdefault(key, Tally(fault))
         tally.count += 1
-        fields = fault.to_json()
+        thinned = tally.count > (1 if expected else _REPEATS_IN_FULL) and str(tally.count).strip("0") != "1"
+        if thinned and now - tally.emitted_at < _REPEAT_EVERY_S:
+            return
+        tally.emitted_at = now
+        fields: dict[str, Any] = {**fault.to_json()}
         if tally.count > 1:
-            fields = {
-                key: fields[key] for key in ("message", "kind", "action", "who", "node", "pid", "env", "phase", "where")
-            }
+            fields = {field: fields[field] for field in _REPEATED_FIELDS}
         self.emit(name, **fields, count=tally.count)

@@ -71,17 +71,18 @@ def test_it_learns_to_reach_the_beacon(run):
     assert learns(run, 1.5, within_steps=30_000)
 
 
-def disturb(run, ports, act):
+def disturb(run, ports, act, *, whole_worker):
     """Call `act(worker, server)` for env 3. Returns the report, after checking who was replaced, and who was not."""
     before, old, seen = run.training(), servers(run), len(run.events("fault"))
     act(before["workers"][1]["pid"], old[ports[3]])
     fault = run.event("fault", after=seen)
+    run.wait_for(lambda: servers(run).get(ports[3], old[ports[3]]) != old[ports[3]], "a new server")
     after, new = run.training(), servers(run)
     assert (fault["who"], fault["pid"]) == ("worker 1", before["workers"][1]["pid"])
-    assert after["workers"][0]["pid"] == before["workers"][0]["pid"] and not alive(fault["pid"])
+    assert after["workers"][0]["pid"] == before["workers"][0]["pid"] and alive(fault["pid"]) != whole_worker
     assert after["restarts"] == before["restarts"] + 1 and sorted(new) == list(ports)
-    assert [new[port] == old[port] for port in ports] == [True, True, False, False]
-    assert [alive(old[port]) for port in ports] == [True, True, False, False]
+    assert [new[port] == old[port] for port in ports] == [True, True, not whole_worker, False]
+    assert [alive(old[port]) for port in ports] == [True, True, not whole_worker, False]
     return fault
 
 
@@ -91,14 +92,14 @@ def disturb(run, ports, act):
     ids=["silent", "dead"],
 )
 def test_a_lost_server_is_reported_by_the_envs_own_error_and_replaced_on_its_port(run, ports, number, errors):
-    fault = disturb(run, ports, lambda worker, server: os.kill(server, number))
+    fault = disturb(run, ports, lambda worker, server: os.kill(server, number), whole_worker=False)
     assert (fault["kind"], fault["env"]) == ("exception", 3)  # not a hang, which would have waited for the deadline
     assert any(error in fault["message"] for error in errors) and fault["report"] in run.stderr
     assert "rover.py" in fault["where"] and source_line(fault["where"]) in fault["report"]
 
 
 def test_a_worker_that_cannot_close_its_servers_still_frees_their_ports(run, ports):
-    assert "SIGKILL" in disturb(run, ports, lambda worker, server: run.kill(worker))["message"]
+    assert "SIGKILL" in disturb(run, ports, lambda worker, server: run.kill(worker), whole_worker=True)["message"]
 
 
 def test_no_server_outlives_a_killed_supervisor(cli):

@@ -71,8 +71,7 @@ def test_a_restart_of_the_server_is_survived(database, run):
     database.start()
     fault = run.event("fault", after=seen)
     assert "psycopg" in fault["message"] and "execute(QUERY" in source_line(fault["where"])
-    old = {worker["pid"] for worker in before["workers"]}
-    run.until(lambda status: old.isdisjoint(worker["pid"] for worker in status["workers"]))
+    run.until(lambda status: status["episodes_cut"] >= before["episodes_cut"] + 4)
     assert run.training()["learner"]["pid"] == before["learner"]["pid"]
     with database.connect() as connection:
         query = (

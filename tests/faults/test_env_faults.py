@@ -20,7 +20,7 @@ PHASES = {"build": "the env's constructor", "reset": "env.reset()", "step": "env
 def run(tmp_path_factory):
     deadlines = [f"workers.{name}_timeout_s={DEADLINE_S}" for name in ("start", "reset", "step")]
     with Cli(tmp_path_factory.mktemp("faults")) as cli:
-        live = cli.start(*CENTRAL, *deadlines, "workers={max_restarts: 1000, max_memory_mb: 300}", "total_steps=1e9")
+        live = cli.start(*CENTRAL, *deadlines, "workers.max_memory_mb=300", "total_steps=1e9")
         live.training()
         yield live
         faults = len(live.events("fault"))
@@ -29,7 +29,7 @@ def run(tmp_path_factory):
 
 
 def provoke(run, phase, misdeed):
-    """Order a misdeed of env 1. Returns the report, after checking that the worker alone was replaced."""
+    """Order a misdeed of env 1. Returns the report, after checking that this env alone was rebuilt, or its worker."""
     folder, before, seen = run.dir.parent, run.training(), len(run.events("fault"))
     order(folder, f"{phase} {misdeed}", env=1)
     if phase == "build":
@@ -40,7 +40,9 @@ def provoke(run, phase, misdeed):
     assert (fault["who"], fault["env"], fault["phase"]) == ("worker 1", 1, phase)
     assert after["restarts"] == before["restarts"] + 1 + extra
     assert after["workers"][0]["pid"] == before["workers"][0]["pid"]
-    assert after["workers"][1]["pid"] != fault["pid"] and not alive(fault["pid"])
+    process_lost = fault["kind"] in ("crash", "hang")
+    assert (after["workers"][1]["pid"] != fault["pid"], not alive(fault["pid"])) == (process_lost, process_lost)
+    assert (fault["step"] is not None) == (phase == "step")
     assert f"{ROOT}/asyncrl/" not in fault["report"]
     run.wait_for(lambda: fault["report"] in run.stderr)
     return fault, fault["time"] - obeyed_at(folder)

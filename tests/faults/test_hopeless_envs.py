@@ -29,15 +29,13 @@ def test_an_env_that_cannot_start_fails_with_its_error_once(cli, source, words, 
 
 
 def test_an_env_that_keeps_failing_ends_the_run_with_the_first_cause(cli):
-    run = cli.start(*CENTRAL)
+    run = cli.start(*CENTRAL, "algo.max_policy_lag=0", "workers.outage_timeout_s=2")
     run.training()
-    order(cli.folder, "step raise")
-    run.wait_for(lambda: not (cli.folder / "order-0").exists())
     order(cli.folder, "step segfault always")
+    first = run.event("fault")
+    order(cli.folder, "build raise always")
     error = run.end(1).summary["error"]
-    # If the replacement got a rollout in before the second order, the row of three starts with the segfaults.
-    first = run.events("fault")[-2]
-    assert error["message"] == first["message"] and "3 times in a row" in error["outcome"]
+    assert error["message"] == first["message"] and "stayed down" in error["outcome"]
     assert error["report"] in run.stderr and error["report"] == run.events("failed")[0]["report"]
     assert run.summary["checkpoint"]["steps"] == run.summary["steps"] > 0
     assert "--resume" in error["advice"]

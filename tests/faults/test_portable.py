@@ -52,7 +52,7 @@ def test_with_portable_calls_only_it_trains_replaces_workers_and_cleans_up(run):
 
     run.training()
     pids = start_orphans(run)
-    order(run.dir.parent, "step raise")  # this worker gets to exit by itself
+    order(run.dir.parent, "step raise")  # whose they are cannot be told, so the worker goes, and gets to exit by itself
     worker = run.until(lambda status: status["workers"][0]["pid"] not in (worker, None))["workers"][0]["pid"]
     assert not any(map(alive, pids))
 

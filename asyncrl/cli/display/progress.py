@@ -15,8 +15,8 @@ from urllib.parse import quote
 from asyncrl.cli.display import text
 from asyncrl.cli.display.screens import Lines, Panel
 from asyncrl.run.run import Run
-from asyncrl.run.status import ENDED
 from asyncrl.telemetry.events import Event
+from asyncrl.telemetry.status import ENDED
 
 _REFRESH_S = 0.25
 _DRAIN_S = 2.0

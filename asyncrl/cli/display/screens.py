@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, TextIO
 
-from asyncrl.cli.display.text import limit, printable, worker_states
+from asyncrl.cli.display.text import fault_rate, limit, outage_text, printable, worker_states
 from asyncrl.units import duration, number
 
 
@@ -71,8 +71,10 @@ class Panel:
         times = f"{duration(status['elapsed_s'])} elapsed, {duration(status['eta_s'])} left"
         grid.add_row("speed", f"{status['steps_per_s']:,.0f} steps/s, {times}")
         grid.add_row("return", f"{number(status['return_mean'])} ({status['episodes']:,} episodes)")
-        grid.add_row("workers", f"{worker_states(status)}; {status['restarts']} restarts")
-        grid.add_row("waiting for", status["waiting_for"] or "-")
+        grid.add_row("workers", f"{worker_states(status)}; {fault_rate(status)}")
+        if status["outage"]:
+            grid.add_row("outage", printable(outage_text(status["outage"])))
+        grid.add_row("waiting for", printable(status["waiting_for"] or "-"))
         if status["bottleneck"]:
             grid.add_row("limited by", limit(status["bottleneck"]))
         self._live.update(grid, refresh=True)

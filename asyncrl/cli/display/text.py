@@ -42,6 +42,16 @@ def limit(split: dict[str, Any]) -> str:
     )
 
 
+def outage_text(outage: dict[str, Any]) -> str:
+    cause = outage["cause"].partition("\n")[0]
+    return f"{plural(outage['envs_down'], 'env')} down for {duration(outage['since_s'])}: {cause}"
+
+
+def fault_rate(status: dict[str, Any]) -> str:
+    restarts, text = status["restarts"], plural(status["restarts"], "restart")
+    return f"{text}, one in {status['steps'] // restarts:,} steps" if 10 <= restarts <= status["steps"] else text
+
+
 def event_text(event: dict[str, Any]) -> str | None:
     """What to tell a person about an event, if anything."""
     name, count = event["event"], event.get("count", 1)
@@ -94,7 +104,7 @@ def survived(status: dict[str, Any]) -> list[str]:
     if not (faults := status.get("faults")):
         return []
     total = plural(sum(fault["count"] for fault in faults), "fault")
-    heading = f"It survived {total}, with {plural(status['restarts'], 'restart')} (full reports in events.jsonl):"
+    heading = f"It survived {total}, with {fault_rate(status)} (full reports in events.jsonl):"
     worst = sorted(faults, key=lambda fault: -fault["count"])[:5]
     return [
         heading,
@@ -139,6 +149,8 @@ def overview(status: dict[str, Any]) -> str:
         rows.append(("left", duration(status["eta_s"])))
     if status.get("waiting_for"):
         rows.append(("waiting for", status["waiting_for"]))
+    if outage := status.get("outage"):
+        rows.append(("outage", outage_text(outage)))
     if split := status.get("bottleneck"):
         rows += [("limited by", limit(split)), ("", split["advice"])]
     if status.get("checkpoint"):

@@ -1,10 +1,11 @@
-"""The link to the cluster, as the supervisor sees it."""
+"""The run's Ray driver, as the supervisor sees it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from asyncrl.collection.cluster.messages import Node, NodeReport
 from asyncrl.context import Context
@@ -13,15 +14,18 @@ from asyncrl.process.child import Child, ChildFault
 from asyncrl.process.timing import Deadline
 from asyncrl.supervision import ModelProcess
 
+if TYPE_CHECKING:
+    from asyncrl.collection.cluster.ray_driver import RayDriver
 
-class RayDriverHandle(ModelProcess):
+
+class RayDriverHandle(ModelProcess["RayDriver"]):
     def __init__(
         self,
         context: Context,
-        serve: Callable[[Child, list[Node]], Awaitable[None]],
+        serve: Callable[[Child[RayDriver], list[Node]], Awaitable[None]],
         tell: Callable[[NodeReport], None],
     ) -> None:
-        super().__init__(context, "the link to Ray", "asyncrl.collection.cluster.ray_driver:RayDriver")
+        super().__init__(context, "the Ray driver", "asyncrl.collection.cluster.ray_driver:RayDriver")
         self._serve, self._tell, self._connected = serve, tell, False
 
     def deadline(self, phase: Phase) -> Deadline:
@@ -29,8 +33,9 @@ class RayDriverHandle(ModelProcess):
             return super().deadline(phase)
         return Deadline(self.context.config.cluster.node_timeout_s, "cluster.node_timeout_s")
 
-    async def work(self, child: Child) -> None:
+    async def work(self, child: Child[RayDriver]) -> None:
         address, self._connected = self.context.config.cluster.address, False
+        assert address is not None
         try:
             nodes = await child.call(child.service.connect, address)
         except ChildFault as error:
@@ -50,6 +55,6 @@ class RayDriverHandle(ModelProcess):
     async def retire(self) -> None:
         if self._connected and self.child is not None and not self.child.lost.done():
             with contextlib.suppress(ChildFault):
-                for report in await self.child.call(self.child.service.close_hosts):
+                for report in await self.child.call(self.child.service.close_agents):
                     self._tell(report)
         await super().retire()

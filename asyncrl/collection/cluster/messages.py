@@ -1,19 +1,21 @@
-"""What the supervisor and the hosts on its nodes say to each other. Ray carries it."""
+"""What the supervisor and the agent on each node say to each other. Ray carries it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from asyncrl.collection.ledger import Grant
+from asyncrl.collection.ledger import Slot
 from asyncrl.collection.placement import Placement
-from asyncrl.collection.pool import CollectionPlan, EnvProbe
+from asyncrl.collection.pool import CollectionPlan
+from asyncrl.envs.health import Outage
+from asyncrl.envs.messages import EnvProbe
 from asyncrl.errors import Fault
 from asyncrl.process.supervised import ChildStatus
 from asyncrl.recipe import EnvRecipe
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 from asyncrl.seeds import Seeds
+from asyncrl.telemetry.status import Stack, WorkerStatus
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Code:
 
 @dataclass(frozen=True)
 class NodeAssignment:
-    """What one host is for. `number` never repeats in a run. With no `plan`, it only samples the first env."""
+    """What one agent is for. `number` never repeats in a run. With no `plan`, it only probes the first env."""
 
     number: int
     node: Node
@@ -51,9 +53,9 @@ class NodeAssignment:
 
 @dataclass
 class NodeCommands:
-    """To a host. Each grant lets a worker make one rollout, which is the back-pressure."""
+    """To a agent. Each slot lets a worker make one rollout, which is the back-pressure."""
 
-    grants: dict[int, Grant] = field(default_factory=dict)
+    slots: dict[int, Slot] = field(default_factory=dict)
     replace: list[int] = field(default_factory=list)
     config: bytes | None = None
     wants_stacks: bool = False
@@ -61,25 +63,27 @@ class NodeCommands:
 
 @dataclass
 class NodeReport:
-    """From a host: all that happened since its last report. `rollouts` holds the columns of those that `filled`."""
+    """From a agent: all that happened since its last report. `rollouts` holds the filled columns, in order."""
 
-    status: list[dict[str, Any]] = field(default_factory=list)
-    child_statuses: list[ChildStatus] = field(default_factory=list)
-    asking: list[int] = field(default_factory=list)
-    filled: list[int] = field(default_factory=list)
-    abandoned: list[int] = field(default_factory=list)
+    #: The node's state, which is left out if it was sent a moment ago.
+    workers: list[tuple[range, WorkerStatus, ChildStatus]] = field(default_factory=list)
+    outage: Outage | None = None
+    #: By worker: how many columns it asks for, and how many it has filled of the slot that it gives back.
+    asking: dict[int, int] = field(default_factory=dict)
+    filled: dict[int, int] = field(default_factory=dict)
     rollouts: Rollout[Array] | None = None
-    faults: list[tuple[Fault, bool]] = field(default_factory=list)
+    faults: list[tuple[Fault, dict[str, bool]]] = field(default_factory=list)
+    messages: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
     outputs: dict[str, bytes] = field(default_factory=dict)
-    stacks: list[dict[str, object]] | None = None
-    sample: EnvProbe | None = None
+    stacks: list[Stack] | None = None
+    probe: EnvProbe | None = None
     fatal: Fault | None = None
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A host is gone. It was `silent` if Ray has not noticed yet, and its node `unusable` if it could not be built."""
+    """A agent is gone. It was `silent` if Ray has not noticed yet, and its node `unusable` if it could not be built."""
 
     reason: str
     answered: bool
@@ -89,16 +93,16 @@ class Loss:
 
 @dataclass
 class Outgoing:
-    """One exchange with the link, in the order in which it is carried out."""
+    """One exchange with the Ray driver, in the order in which it is carried out."""
 
     dismiss: list[int] = field(default_factory=list)
-    hire: list[NodeAssignment] = field(default_factory=list)
-    mail: dict[int, NodeCommands] = field(default_factory=dict)
+    start: list[NodeAssignment] = field(default_factory=list)
+    commands: dict[int, NodeCommands] = field(default_factory=dict)
 
 
 @dataclass
 class Incoming:
-    """`closed` are dismissed hosts whose envs are now gone. `nodes` is given about once a second."""
+    """`closed` are dismissed agents whose envs are now gone. `nodes` is given about once a second."""
 
     reports: dict[int, NodeReport] = field(default_factory=dict)
     losses: dict[int, Loss] = field(default_factory=dict)

@@ -16,68 +16,68 @@ import ray
 
 from asyncrl.collection.cluster.messages import NodeAssignment, NodeCommands, NodeReport
 from asyncrl.collection.cluster.sources import unpack_code
-from asyncrl.collection.inference.handle import InferenceHandle
-from asyncrl.collection.ledger import Grant
-from asyncrl.collection.local_pool import LocalPool, WorkerHandle, check_descriptors
+from asyncrl.collection.ledger import Slot
+from asyncrl.collection.local_pool import LocalPool, check_descriptors
 from asyncrl.collection.pool import SlotSource
 from asyncrl.context import Context
 from asyncrl.errors import Fault
 from asyncrl.process.children import Children
 from asyncrl.process.serve import first_fault
+from asyncrl.process.supervised import Supervised, watch_memory
 from asyncrl.process.timing import StillTimer
 from asyncrl.rollout.arena import Arena
 from asyncrl.rollout.data import gather
-from asyncrl.run.watchdog import stacks, watch_memory
 from asyncrl.telemetry.events import Events
 
 _BEAT_S = 0.25
-_GLANCE_S = 0.05
-#: A handle's incarnations on this host count up from the host's number, above these bits.
-_HOST_BITS = 16
+_STATUS_S = 0.05
+#: Incarnations of processes and streams count up from their agent's number times 2 to this, so they never repeat.
+_AGENT_BITS = 32
 _ON_A_NODE = {"learner.device": "cpu"}  # for its inference server: the actor reserves no GPU
 
 
 class NodeAgent:
     """Its envs last only while the run is heard from: a node that is cut off must give their indices back."""
 
-    def __init__(self, charter: NodeAssignment) -> None:
-        self._charter, self._relay = charter, _Relay(charter)
-        self._pool: LocalPool | None = None
-        self._config = charter.config
-        self._letters, self._glanced_at = 0, 0.0
+    def __init__(self, assignment: NodeAssignment) -> None:
+        self._assignment, self._relay = assignment, _Relay(assignment)
+        self._pool: _NodePool | None = None
+        self._config = assignment.config
+        self._messages_heard, self._status_at = 0, 0.0
+        self._workers_reported = 0
         self._closing = asyncio.Event()
-        self._hosting: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
 
-    async def tell(self, mail: NodeCommands, weights: dict[int, Any]) -> None:
+    async def tell(self, commands: NodeCommands, weights: dict[int, Any]) -> None:
         """`weights` are references into Ray's object store, by version."""
-        self._letters += 1
+        self._messages_heard += 1
         try:
-            await self._obey(mail, weights)
+            await self._obey(commands, weights)
         except Exception as error:  # nobody reads this call's result
             self._relay.fail(first_fault(error))
 
-    async def _obey(self, mail: NodeCommands, weights: dict[int, Any]) -> None:
+    async def _obey(self, commands: NodeCommands, weights: dict[int, Any]) -> None:
         async with self._relay.in_order:
             for version, reference in weights.items():
                 self._relay.arena.weights.publish(await reference, version)
-            for worker, grant in mail.grants.items():
-                self._relay.grant(worker, grant.version)
-        self._config = mail.config or self._config
+            for worker, slot in commands.slots.items():
+                self._relay.grant(worker, slot)
+        self._config = commands.config or self._config
         if pool := self._pool:
-            if mail.config:
-                pool.context.config = pickle.loads(mail.config).updated(_ON_A_NODE)
-            for worker in mail.replace:
+            if commands.config:
+                pool.context.config = pickle.loads(commands.config).updated(_ON_A_NODE)
+            for worker in commands.replace:
                 pool.replace_on_request(worker)
-            if mail.wants_stacks:
-                found = await stacks(pool.handles)
+            if commands.wants_stacks:
+                found = await asyncio.gather(*(handle.stack() for handle in pool.handles))
                 self._relay.news.stacks = [
-                    {**entry, "who": f"{entry['who']} on {self._charter.node.name}"} for entry in found
+                    {**entry, "who": f"{entry['who']} on {self._assignment.node.name}"} for entry in found
                 ]
 
-    async def report(self, mail: NodeCommands, weights: dict[int, Any]) -> NodeReport:
+    async def report(self, commands: NodeCommands, weights: dict[int, Any]) -> NodeReport:
         """`tell`, then wait a moment for news. With none, it is a heartbeat."""
-        await self.tell(mail, weights)
-        self._hosting = self._hosting or asyncio.create_task(self._host())
+        await self.tell(commands, weights)
+        self._running = self._running or asyncio.create_task(self._run())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_BEAT_S):
                 await self._relay.has_news.wait()
@@ -85,25 +85,24 @@ class NodeAgent:
 
     async def close(self) -> NodeReport:
         self._closing.set()
-        if self._hosting:
-            await self._hosting
+        if self._running:
+            await self._running
         return self._take_report()
 
     def _take_report(self) -> NodeReport:
         report, pool = self._relay.take(), self._pool
         if pool:
-            report.sample = pool.probe.value if self._charter.plan is None else None
-            if time.monotonic() - self._glanced_at > _GLANCE_S or self._closing.is_set():
-                self._glanced_at, report.status, report.child_statuses = (
-                    time.monotonic(),
-                    pool.status(),
-                    pool.child_statuses(),
-                )
+            report.probe = pool.probe.value if self._assignment.plan is None else None
+            regrouped = len(pool.workers) != self._workers_reported
+            if regrouped or time.monotonic() - self._status_at > _STATUS_S or self._closing.is_set():
+                self._workers_reported = len(pool.workers)
+                self._status_at, report.outage = time.monotonic(), pool.outage()
+                report.workers = [(each.envs, each.worker_status(), each.child_status()) for each in pool.workers]
             outputs = pool.context.children.outputs.items()
             report.outputs = {name: data for name, output in outputs if (data := output.take())}
         return report
 
-    async def _host(self) -> None:
+    async def _run(self) -> None:
         try:
             # Among Ray's own files, with which it goes if Ray ends this process.
             node: Any = ray._private.worker.global_worker.node
@@ -111,7 +110,7 @@ class NodeAgent:
                 self._relay.mirror = mirror
                 context = self._prepare(Path(mirror))
                 async with context.children:
-                    self._pool = pool = _NodePool(context, self._relay)
+                    self._pool = pool = _NodePool(context, self._relay, self._assignment)
                     try:
                         await self._keep(pool)
                     finally:
@@ -123,90 +122,82 @@ class NodeAgent:
                 os._exit(1)  # its envs are closed, and nobody may be there to end it
 
     def _prepare(self, mirror: Path) -> Context:
-        charter = self._charter
+        assignment = self._assignment
         os.environ["OMP_NUM_THREADS"] = "1"  # Ray sets it to the CPUs of the whole actor
-        check_descriptors(len(charter.workers) + 1)
-        unpack_code(charter.code, mirror)
+        check_descriptors(len(assignment.workers) + 1)
+        unpack_code(assignment.code, mirror)
         return Context(
-            pickle.loads(self._config).updated(_ON_A_NODE), charter.recipe, charter.seeds, 1, Children(), self._relay
+            pickle.loads(self._config).updated(_ON_A_NODE),
+            assignment.recipe,
+            assignment.seeds,
+            1,
+            Children(),
+            self._relay,
         )
 
-    async def _keep(self, pool: LocalPool) -> None:
-        charter = self._charter
-        pool.workers = [WorkerHandle(pool, number, envs) for number, envs in charter.workers.items()]
-        if charter.plan:
-            sample, placement, orders = charter.plan
-            # A worker holds one slot at a time, and what it has filled is copied out before the next.
-            plan = replace(orders.arena, columns=sum(map(len, charter.workers.values())))
-            pool.context.children.segment.resize(plan.size)
-            self._relay.arena = plan.open(pool.context.children.segment.map())
-            pool.probe.settle(sample)
-            pool.placement.settle(placement)
-            pool.plan.settle(replace(orders, arena=plan))
-            pool.inference = InferenceHandle(pool) if placement.central else None
+    async def _keep(self, pool: _NodePool) -> None:
+        """Until the agent is closed, or the run has been silent for too long."""
         async with asyncio.TaskGroup() as group:
-            for handle in pool.handles:
-                handle.incarnation = charter.number << _HOST_BITS
-            tasks = [group.create_task(handle.keep()) for handle in pool.handles]
-            tasks.append(group.create_task(watch_memory(pool.context, lambda: pool.handles)))
+            pool.begin(group)
+            watching = group.create_task(watch_memory(pool.context.children, lambda: pool.handles))
             silence = StillTimer()
-            while silence.sample(time.monotonic(), self._letters) < charter.timeout_s:
+            while silence.sample(time.monotonic(), self._messages_heard) < self._assignment.timeout_s:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._closing.wait(), _BEAT_S)
                     break
-            for task in tasks:
+            for task in (watching, *pool.keeping):
                 task.cancel()
 
 
 class _Relay(Events):
-    """Stands in for the run's slots and events, and writes down what they are told."""
+    """Stands in for the run's slots and events, and writes down what they are told for the next report."""
 
+    pool: _NodePool
     arena: Arena
     mirror = ""
 
-    def __init__(self, charter: NodeAssignment) -> None:
+    def __init__(self, assignment: NodeAssignment) -> None:
         super().__init__(str)
-        self._node, self._columns, start = charter.node.name, dict[int, range](), 0
-        for worker, envs in charter.workers.items():
-            self._columns[worker], start = range(start, start + len(envs)), start + len(envs)
-        self._asked: dict[int, asyncio.Future[Grant]] = {}
-        self._holding: set[int] = set()
+        self._node = assignment.node.name
+        self._asked: dict[int, asyncio.Future[Slot]] = {}
+        self._holding: dict[int, range] = {}
+        self._filled: list[int] = []
         self.news, self.has_news, self.in_order = NodeReport(), asyncio.Event(), asyncio.Lock()
 
     def take(self) -> NodeReport:
         report, self.news = self.news, NodeReport()
         self.has_news.clear()
-        if report.filled:
-            report.rollouts = gather(self.arena.rollouts, [c for w in report.filled for c in self._columns[w]])
+        if self._filled:
+            report.rollouts, self._filled = gather(self.arena.rollouts, self._filled), []
         return report
 
-    def acquire(self, worker: int) -> asyncio.Future[Grant]:
+    def acquire(self, worker: int, width: int) -> asyncio.Future[Slot]:
         if worker not in self._asked:  # else its predecessor's request is still on the way
-            self.news.asking.append(worker)
+            self.news.asking[worker] = width
             self.has_news.set()
         self._asked[worker] = future = asyncio.get_running_loop().create_future()
         return future
 
-    def grant(self, worker: int, version: int | None) -> None:
-        self._holding.add(worker)
+    def grant(self, worker: int, slot: Slot) -> None:
+        """Here a worker's columns are numbered like its envs. They are copied out before it gets its next slot."""
+        envs = next(each.envs for each in self.pool.workers if each.number == worker)
+        self._holding[worker] = columns = envs[: len(slot.columns)]
         if (future := self._asked.pop(worker)).done():
-            self.abandon(worker)
+            self.give_back(worker, 0)
         else:
-            future.set_result(Grant(self._columns[worker].start, version))
+            future.set_result(Slot(columns, slot.version))
 
-    def fill(self, worker: int) -> None:
-        self._holding.remove(worker)
-        self.news.filled.append(worker)
-        self.has_news.set()
-
-    def abandon(self, worker: int) -> None:
+    def give_back(self, worker: int, filled: int) -> None:
         if worker in self._holding:
-            self._holding.remove(worker)
-            self.news.abandoned.append(worker)
+            self._filled += self._holding.pop(worker)[:filled]
+            self.news.filled[worker] = filled
             self.has_news.set()
 
-    def fault(self, fault: Fault, *, restarted: bool = False) -> None:
-        self.news.faults.append((self._placed(fault), restarted))
+    def emit(self, name: str, message: str = "", /, **fields: Any) -> None:
+        self.news.messages.append((name, f"On node {self._node}: {message}"))
+
+    def fault(self, fault: Fault, **flags: bool) -> None:
+        self.news.faults.append((self._placed(fault), flags))
 
     def warning(self, fault: Fault) -> None:
         self.news.warnings.append(self._placed(fault))
@@ -222,10 +213,36 @@ class _Relay(Events):
 
 
 class _NodePool(LocalPool):
-    def __init__(self, context: Context, relay: _Relay) -> None:
+    def __init__(self, context: Context, relay: _Relay, assignment: NodeAssignment) -> None:
         super().__init__(context)
-        self._relay = relay
+        self._relay, self._assignment, relay.pool = relay, assignment, self
+        self.keeping: list[asyncio.Task[None]] = []
 
     @property
     def source(self) -> SlotSource:
         return self._relay
+
+    def begin(self, tasks: asyncio.TaskGroup) -> None:
+        self._tasks, assignment = tasks, self._assignment
+        if assignment.plan:
+            probe, placement, plan = assignment.plan
+            arena = replace(plan.arena, columns=plan.arena.envs)
+            self.context.children.segment.resize(arena.size)
+            self.probe.settle(probe)
+            self.placement.settle(placement)
+            self.adopt(replace(plan, arena=arena))
+            self._relay.arena = self.arena
+            self.arena.open_columns.store.incarnations[:] = assignment.number << _AGENT_BITS
+            if placement.central:
+                self._start_inference()
+        for number, envs in assignment.workers.items():
+            self._start_worker(number, envs)
+
+    def _number_for(self, envs: range) -> int:
+        """One that no other node can choose."""
+        assert self.placement.value is not None
+        return self.placement.value.workers + envs.start
+
+    def _keep(self, handle: Supervised) -> None:
+        handle.incarnation = self._assignment.number << _AGENT_BITS
+        self.keeping.append(self._tasks.create_task(handle.keep()))

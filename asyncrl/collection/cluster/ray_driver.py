@@ -1,7 +1,7 @@
 """The child that is the run's Ray driver.
 
 In a process of its own, Ray takes nobody's signal handlers or connection, cannot block or end the supervisor, and
-ends the hosts when this process is killed.
+ends the agents when this process is killed.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import select
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,21 +34,21 @@ _ACTOR_ENVIRONMENT = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "f
 
 
 @dataclass
-class _Hired:
-    charter: NodeAssignment
+class _Agent:
+    assignment: NodeAssignment
     actor: Any
     call: Any = None
     reports: int = 0
     closing: bool = False
     silence: StillTimer = field(default_factory=StillTimer)
-    slots: dict[int, int] = field(default_factory=dict)
+    slots: dict[int, Sequence[int]] = field(default_factory=dict)
     versions: set[int] = field(default_factory=set)
 
 
 class RayDriver(Service):
     def __init__(self, heartbeat: Heartbeat) -> None:
         super().__init__(heartbeat)
-        self._hosts: dict[int, _Hired] = {}
+        self._agents: dict[int, _Agent] = {}
         self._looked_at = 0.0
 
     def connect(self, address: str) -> list[Node]:
@@ -62,34 +63,34 @@ class RayDriver(Service):
         self._arena = plan.open(segment.map())
 
     def exchange(self, outgoing: Outgoing, wait_s: float) -> Incoming:
-        """Rollouts go straight into their slots. Once a host is lost or dismissed, nothing of its is written."""
+        """Rollouts go straight into their slots. Once a agent is lost or dismissed, nothing of its is written."""
         self.heartbeat.enter(Phase.CLUSTER)
         for number in outgoing.dismiss:
-            self._dismiss(self._hosts[number])
-        for charter in outgoing.hire:
-            here = NodeAffinitySchedulingStrategy(charter.node.id, soft=False)
-            options = {"num_cpus": charter.cpus, "scheduling_strategy": here, "runtime_env": _ACTOR_ENVIRONMENT}
-            actor: Any = ray.remote(NodeAgent).options(**options).remote(charter)
-            self._hosts[charter.number] = _Hired(charter, actor)
-        for number, host in self._hosts.items():
-            if host.call is None or number in outgoing.mail:
-                self._post(host, outgoing.mail.get(number, NodeCommands()))
+            self._dismiss(self._agents[number])
+        for assignment in outgoing.start:
+            here = NodeAffinitySchedulingStrategy(assignment.node.id, soft=False)
+            options = {"num_cpus": assignment.cpus, "scheduling_strategy": here, "runtime_env": _ACTOR_ENVIRONMENT}
+            actor: Any = ray.remote(NodeAgent).options(**options).remote(assignment)
+            self._agents[assignment.number] = _Agent(assignment, actor)
+        for number, agent in self._agents.items():
+            if agent.call is None or number in outgoing.commands:
+                self._post(agent, outgoing.commands.get(number, NodeCommands()))
         incoming = self._listen(wait_s)
         if time.monotonic() - self._looked_at > _LOOK_S:
             incoming.nodes = self._nodes()
         return incoming
 
     def idle(self, channel: socket.socket) -> None:
-        """A supervisor that is suspended is not gone, so its hosts are told to stay."""
+        """A supervisor that is suspended is not gone, so its agents are told to stay."""
         while not select.select([channel], [], [], _LOOK_S / 2)[0]:
-            for host in self._hosts.values():
-                host.actor.tell.remote(NodeCommands(), {})
+            for agent in self._agents.values():
+                agent.actor.tell.remote(NodeCommands(), {})
 
-    def close_hosts(self) -> list[NodeReport]:
-        for host in self._hosts.values():
-            self._dismiss(host)
+    def close_agents(self) -> list[NodeReport]:
+        for agent in self._agents.values():
+            self._dismiss(agent)
         reports: list[NodeReport] = []
-        while self._hosts:
+        while self._agents:
             self.heartbeat.enter(Phase.CLUSTER)
             reports += self._listen(_LOOK_S / 4).reports.values()
         ray.shutdown()
@@ -105,20 +106,21 @@ class RayDriver(Service):
         ids = [node["NodeID"] for node in alive]
         return [Node(key, name, free.get(key, {}).get("CPU", 0.0)) for key, name in zip(ids, names, strict=True)]
 
-    def _dismiss(self, host: _Hired) -> None:
-        if not host.closing:
-            host.closing, host.call, host.silence = True, host.actor.close.remote(), StillTimer()
+    def _dismiss(self, agent: _Agent) -> None:
+        if not agent.closing:
+            agent.closing, agent.call, agent.silence = True, agent.actor.close.remote(), StillTimer()
 
-    def _post(self, host: _Hired, mail: NodeCommands) -> None:
-        """Weights go with the first grant that needs them, so a node that has stalled is sent none."""
-        host.slots |= {worker: grant.first_column for worker, grant in mail.grants.items()}
-        wanted = {grant.version or self._arena.weights.latest for grant in mail.grants.values()}
-        weights = dict(self._stored(version) for version in sorted(wanted - host.versions))
-        host.versions = {*sorted({*host.versions, *weights})[-2:]} if weights else host.versions
-        if host.call is None:  # a call costs Ray about a millisecond of CPU, so the answer rides on the next question
-            host.call = host.actor.report.remote(mail, weights)
+    def _post(self, agent: _Agent, commands: NodeCommands) -> None:
+        """Weights go with the first slot that needs them, so a node that has stalled is sent none."""
+        agent.slots |= {worker: slot.columns for worker, slot in commands.slots.items()}
+        wanted = {slot.version or self._arena.weights.latest for slot in commands.slots.values()}
+        weights = dict(self._stored(version) for version in sorted(wanted - agent.versions))
+        agent.versions = {*sorted({*agent.versions, *weights})[-2:]} if weights else agent.versions
+        # A call costs Ray about a millisecond of CPU, so commands go with the request for the next report if they can.
+        if agent.call is None:
+            agent.call = agent.actor.report.remote(commands, weights)
         else:
-            host.actor.tell.remote(mail, weights)
+            agent.actor.tell.remote(commands, weights)
 
     def _stored(self, version: int) -> tuple[int, Any]:
         """A copy for one node alone. Ray might fetch a shared one from another node, and wait if that has frozen."""
@@ -127,38 +129,37 @@ class RayDriver(Service):
         return version, ray.put(copy)
 
     def _listen(self, wait_s: float) -> Incoming:
-        incoming, calls = Incoming(), [host.call for host in self._hosts.values()]
+        incoming, calls = Incoming(), [agent.call for agent in self._agents.values()]
         if not calls:
             time.sleep(wait_s)
             return incoming
         if ready := ray.wait(calls, timeout=wait_s)[0]:
             ready = ray.wait(calls, num_returns=len(calls), timeout=0)[0]
-        for number, host in list(self._hosts.items()):
-            timeout_s = host.charter.timeout_s
-            limit_s = _CLOSE_S if host.closing else timeout_s if host.reports else max(timeout_s, _LEAST_START_S)
+        for number, agent in list(self._agents.items()):
+            timeout_s = agent.assignment.timeout_s
+            limit_s = _CLOSE_S if agent.closing else timeout_s if agent.reports else max(timeout_s, _LEAST_START_S)
             loss = None
-            if host.call in ready:
+            if agent.call in ready:
                 try:
-                    incoming.reports[number] = self._accept(host, ray.get(host.call))
+                    incoming.reports[number] = self._accept(agent, ray.get(agent.call))
                 except ray.exceptions.RayError as error:
-                    loss = Loss(_reason(error), host.reports > 0, unusable=getattr(error, "actor_init_failed", False))
-            elif host.silence.sample(time.monotonic(), host.reports) >= limit_s:
-                loss = Loss(f"it has not answered for {limit_s:g} s", host.reports > 0, silent=True)
-            if loss or (host.closing and host.call in ready):
-                ray.kill(self._hosts.pop(number).actor)
-                if host.closing:
+                    loss = Loss(_reason(error), agent.reports > 0, unusable=getattr(error, "actor_init_failed", False))
+            elif agent.silence.sample(time.monotonic(), agent.reports) >= limit_s:
+                loss = Loss(f"it has not answered for {limit_s:g} s", agent.reports > 0, silent=True)
+            if loss or (agent.closing and agent.call in ready):
+                ray.kill(self._agents.pop(number).actor)
+                if agent.closing:
                     incoming.closed.append(number)
                 elif loss:
                     incoming.losses[number] = loss
         return incoming
 
-    def _accept(self, host: _Hired, report: NodeReport) -> NodeReport:
-        host.reports += 1
-        if not host.closing:
-            host.call = None
+    def _accept(self, agent: _Agent, report: NodeReport) -> NodeReport:
+        agent.reports += 1
+        if not agent.closing:
+            agent.call = None
             if report.rollouts:
-                widths = [(host.slots[worker], len(host.charter.workers[worker])) for worker in report.filled]
-                columns = [first + i for first, width in widths for i in range(width)]
+                columns = [column for worker, count in report.filled.items() for column in agent.slots[worker][:count]]
                 scatter(report.rollouts, self._arena.rollouts, columns)
         report.rollouts = None
         return report

@@ -1,10 +1,9 @@
-"""The policy as a worker sees it, and the client for the inference server."""
+"""A worker's connection to the inference server."""
 
 from __future__ import annotations
 
 import socket
 import time
-from typing import Protocol
 
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import Heartbeat
@@ -12,12 +11,6 @@ from asyncrl.rollout.data import Array
 from asyncrl.rollout.inference_buffers import REPLY, REQUEST, InferenceBuffers
 
 _BEAT_S = 0.1
-
-
-class Acting(Protocol):
-    def pin(self, version: int | None) -> None: ...
-
-    def act(self, obs: list[Array], state: Array, envs: Array) -> tuple[Array, Array, Array, int]: ...
 
 
 class InferenceClient:
@@ -45,7 +38,7 @@ class InferenceClient:
                 self._connection = None
                 time.sleep(_BEAT_S / 2)
             else:
-                return buffers.actions[rows], buffers.behaviour[rows], buffers.next_state[rows].copy(), version
+                return buffers.actions[rows], buffers.behaviour[rows], buffers.next_state[rows], version
 
     def _ask(self, count: int) -> int:
         if self._connection is None:

@@ -38,7 +38,7 @@ class InferenceServer(Service):
         self.heartbeat.enter(Phase.MODEL)
         torch.set_num_threads(1)
         arena = plan.open(segment.map())
-        self._buffers = buffers = arena.buffers
+        self._buffers = buffers = arena.inference
         device = choose_device(config.learner.device, large=True)
         actor = Actor(config, Spaces(spaces), arena.weights, int(seeds), device)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, selectors.DefaultSelector() as selector:

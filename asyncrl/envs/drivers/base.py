@@ -1,30 +1,105 @@
-"""What a worker asks of a rollout loop."""
+"""What every driver does: hold a worker's envs, keep them built, and fill slots with their steps."""
 
 from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from asyncrl.collection.worker.messages import Collected
+import numpy as np
+
+from asyncrl.envs.actions import ActionDecoder
+from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.local import LocalEnvs
 from asyncrl.envs.messages import EnvRules
-from asyncrl.rollout import Rollout
+from asyncrl.envs.observations import Observations
+from asyncrl.envs.recovery import Recovery
+from asyncrl.envs.spaces import Spaces
 from asyncrl.rollout.data import Array
+from asyncrl.rollout.writer import Acting, RolloutWriter
 
 
-class Collector(ABC):
-    """The defaults suit plain envs: the supervisor holds their deadlines, and they do nothing between rollouts."""
+class Driver(ABC):
+    """An env's *position* counts from 0 within its worker; its *index* is unique in the run."""
+
+    def __init__(
+        self, local: LocalEnvs, indices: range, spaces: Spaces, rules: EnvRules, notify: Callable[[object], None]
+    ) -> None:
+        self._local, self._heartbeat, self._notify = local, local.heartbeat, notify
+        self._indices, self._spaces, self.rules = indices, spaces, rules
+        self._observations, self._decode = Observations(spaces), ActionDecoder(spaces)
+        self._recovery = Recovery(local, len(indices), rules.restart_backoff_s, notify)
+        #: Each env's newest observation.
+        self.obs = spaces.new_rows(len(indices))
+        self._blank = spaces.new_rows(1)
+        self._up = np.zeros(len(indices), bool)
+        self._attached = False
 
     @abstractmethod
-    def fill(self, slot: Rollout[Array]) -> Collected: ...
+    def start(self, first: tuple[CheckedEnv, list[Array]] | None) -> None:
+        """`first` is the first env with its observation, if that was built to find out about the env."""
 
-    def news(self) -> Collected:
-        return Collected()
+    def build(self, *, until_all_are_up: bool) -> None:
+        """Try to build each env once, or again and again."""
+        self._rebuild_due()
+        while until_all_are_up and self._recovery.down:
+            self._recovery.wait()
+            self._rebuild_due()
 
-    def retune(self, rules: EnvRules) -> None:
-        return None
+    def attach(self, writer: RolloutWriter, actor: Acting, *, in_step: bool) -> None:
+        """`in_step` makes each slot hold one column of every env, and the actions independent of timing."""
+        self._writer, self._actor, self._in_step, self._attached = writer, actor, in_step, True
+        for position in np.flatnonzero(self._up).tolist():
+            writer.start_stream(position)
 
-    def idle(self, channel: socket.socket) -> None:
-        return None
+    @abstractmethod
+    def fill(self) -> None:
+        """Step envs and hand in their columns, until the slot is full or only envs that are down are left.
 
-    def stop(self) -> None:
-        return None
+        The column of an env that is down stays open, so that its successor can mark where the episode was cut.
+        """
+
+    def idle(self, channel: socket.socket) -> None:  # noqa: B027
+        """Do any background work until the supervisor's next call arrives."""
+
+    def stop(self) -> None:  # noqa: B027
+        """End any background work, before the envs are closed."""
+
+    def _open(self, envs: range) -> None:
+        """Build these envs, put their first observations in `obs`, and call `_came_up`."""
+        raise NotImplementedError
+
+    def _rebuild_due(self) -> None:
+        if self._recovery.down:
+            self._recovery.rebuild_due(self._open, self._steps_taken)
+
+    def _positions(self, envs: range) -> slice:
+        return slice(envs.start - self._indices.start, envs.stop - self._indices.start)
+
+    def _adopt(self, env: CheckedEnv, first_obs: list[Array]) -> None:
+        env.require(self._spaces)
+        for leaf, row in zip(self.obs, first_obs, strict=True):
+            leaf[self._positions(env.indices)] = row
+        self._came_up(env.indices)
+
+    def _came_up(self, envs: range) -> None:
+        for index in envs:
+            self._up[position := index - self._indices.start] = True
+            if self._attached:
+                self._writer.start_stream(position)
+
+    def _went_down(self, envs: range) -> None:
+        """Whatever was wrong in their observations must not be found again."""
+        positions = self._positions(envs)
+        self._up[positions] = False
+        for leaf, blank in zip(self.obs, self._blank, strict=True):
+            leaf[positions] = blank
+
+    def _report(self, envs: range, error: BaseException) -> range:
+        """These envs raised, in the call that the heartbeat shows."""
+        self._went_down(envs)
+        self._recovery.report(envs, self._recovery.describe(error), self._steps_taken(envs))
+        return envs
+
+    def _steps_taken(self, envs: range) -> int:
+        return self._writer.steps_taken(envs.start - self._indices.start) if self._attached else 0

@@ -13,39 +13,47 @@ from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.messages import EnvRules
 from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump, dump_coroutine
-from asyncrl.process.heartbeat import Heartbeat
-from asyncrl.process.timing import Deadline, RestartBudget
+from asyncrl.process.heartbeat import Heartbeat, Reading
 
 _CANCEL_S = 2.0
-_SETTINGS = {Phase.BUILD: "start_timeout_s", Phase.RESET: "reset_timeout_s"}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class EnvTask:
-    """One env's place in a worker. `overdue` is its missed deadline; `stuck` means it then ignored the cancellation."""
+    """The task that plays one env, and builds it again after a fault."""
 
-    column: int
+    position: int
     index: int
     heartbeat: Heartbeat
-    budget: RestartBudget
     env: CheckedEnv | None = None
-    rebuilds: int = 0
-    t: int = 0
+    #: The call in hand, and which step of its episode that is.
     phase: Phase = Phase.RESET
+    step: int = 0
+    #: Of a step that is not committed yet.
+    reward: float | None = None
+    #: The deadline that it missed, and whether it then ignored the cancellation.
     overdue: Fault | None = None
     stuck: bool = False
-    task: asyncio.Task[None] = field(init=False)
+    action: asyncio.Future[Any] = field(init=False)
+    running: asyncio.Task[None] = field(init=False)
     _awaiting: object = None
     _waited_s: float | None = None
 
+    @property
+    def indices(self) -> range:
+        return range(self.index, self.index + 1)
+
+    def reading(self) -> Reading:
+        return Reading(self.phase, self.index, self.step if self.phase == Phase.STEP else None, 0)
+
     async def call(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.phase, self._waited_s = phase, None
-        self.heartbeat.enter(phase, self.index)
+        self.heartbeat.enter(phase, self.index, self.step)
         result = function(*args, **kwargs)
         if isinstance(result, CoroutineType) or inspect.isawaitable(result):
             self._awaiting = result
             try:
-                result = await _Stamped(result, self.heartbeat, phase, self.index)
+                result = await _NamedCall(result, self.heartbeat, (phase, self.index, self.step))
             finally:
                 self._awaiting = None
         if self.overdue:  # it swallowed the cancellation
@@ -57,38 +65,37 @@ class EnvTask:
         if self._awaiting is None or self._waited_s is None:
             self._waited_s = 0.0
             return None
-        setting = _SETTINGS.get(self.phase, "step_timeout_s")
-        deadline = Deadline(getattr(rules, setting), f"workers.{setting}")
+        deadline = rules.deadline(self.phase)
         before, self._waited_s = self._waited_s, self._waited_s + elapsed_s
         if self.overdue:
             self.stuck = self._waited_s > deadline.seconds + _CANCEL_S
         elif self._waited_s >= deadline.seconds:
             self.overdue = self._hang(*deadline.missed())
-            self.task.cancel()
+            self.running.cancel()
         elif before < deadline.warn_s <= self._waited_s:
             return self._hang(*deadline.nearing())
         return None
 
     def _hang(self, action: str, advice: str) -> Fault:
         where, stack = describe_dump(dump_coroutine(self._awaiting))
-        return Fault("hang", action, phase=self.phase, env=self.index, where=where, traceback=stack, advice=advice)
+        return self.reading().locate(Fault("hang", action, where=where, traceback=stack, advice=advice))
 
 
-class _Stamped:
+class _NamedCall:
     """Awaits an env's call and names that env on the heartbeat each time it resumes, in case it then hangs."""
 
-    __slots__ = ("_env", "_heartbeat", "_phase", "_steps")
+    __slots__ = ("_doing", "_heartbeat", "_steps")
 
-    def __init__(self, call: Awaitable[Any], heartbeat: Heartbeat, phase: Phase, env: int) -> None:
-        self._steps, self._heartbeat, self._phase, self._env = call.__await__(), heartbeat, phase, env
+    def __init__(self, call: Awaitable[Any], heartbeat: Heartbeat, doing: tuple[Phase, int, int]) -> None:
+        self._steps, self._heartbeat, self._doing = call.__await__(), heartbeat, doing
 
     def __await__(self) -> Any:
         return self
 
     def __next__(self) -> Any:
-        self._heartbeat.enter(self._phase, self._env)
+        self._heartbeat.enter(*self._doing)
         return next(self._steps)
 
     def throw(self, *error: Any) -> Any:
-        self._heartbeat.enter(self._phase, self._env)
+        self._heartbeat.enter(*self._doing)
         return self._steps.throw(*error)

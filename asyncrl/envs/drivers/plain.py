@@ -1,81 +1,117 @@
-"""The rollout loop for plain envs: one call to the policy, then one step of each."""
+"""The loop for plain envs: one call to the policy, then one step of each."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from asyncrl.collection.inference.client import Acting
-from asyncrl.collection.worker.messages import Collected
-from asyncrl.envs.actions import ActionDecoder
-from asyncrl.envs.checked import CheckedEnv, info_values
-from asyncrl.envs.drivers.base import Collector
+from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.drivers.base import Driver
 from asyncrl.errors import Phase
-from asyncrl.process.heartbeat import ENV, Heartbeat
-from asyncrl.rollout import Rollout
+from asyncrl.process.heartbeat import ENV, STEP
 from asyncrl.rollout.data import Array
+from asyncrl.rollout.writer import Positions
+
+#: A step that takes this long is committed by itself, so that a crash in the next env does not lose it.
+_SLOW_STEP_S = 0.001
 
 
-class Lockstep(Collector):
-    def __init__(
-        self, heartbeat: Heartbeat, envs: list[CheckedEnv], obs: list[Array], actor: Acting, state_size: int
-    ) -> None:
-        self._heartbeat, self._envs, self._obs, self._actor = heartbeat, envs, obs, actor
-        self._state = np.zeros((len(envs), state_size), np.float32)
-        self._decode = ActionDecoder(envs[0].spaces)
+class PlainDriver(Driver):
+    def start(self, first: tuple[CheckedEnv, list[Array]] | None) -> None:
+        self._envs: dict[int, CheckedEnv] = {}
+        self._slow = False
+        if first:
+            self._take(*first)
+        self._recovery.down = {range(index, index + 1): 0.0 for index in self._indices[bool(first) :]}
 
-    def fill(self, slot: Rollout[Array]) -> Collected:
-        heartbeat, cells, envs, state = self._heartbeat, self._heartbeat.cells, self._envs, self._state
-        indices = np.array([env.index for env in envs])
-        begin(slot, slice(None), state, indices, [env.incarnation for env in envs])
-        rows = [leaf[0] for leaf in slot.obs]
-        for row, carried in zip(rows, self._obs, strict=True):
-            row[:] = carried
-        for t in range(len(slot.rewards)):
-            heartbeat.proceed(Phase.POLICY)
-            raw, slot.behaviour[t], state, slot.versions[t] = self._actor.act(rows, state, indices)
-            slot.actions[t] = raw
-            actions, rows, rewards, ended = self._decode(raw), [leaf[t + 1] for leaf in slot.obs], [], []
-            heartbeat.enter(Phase.STEP)
-            for i, env in enumerate(envs):
-                cells[ENV] = env.index  # which also restarts the deadline
-                reward, terminated, truncated = env.accept_step(env.env.step(actions[i]), rows, i)
-                rewards.append(reward)
-                if terminated or truncated:
-                    end_episode(slot, t, i, env, terminated, rows)
-                    ended.append(i)
-                    heartbeat.enter(Phase.RESET, env.index)
-                    env.accept_reset(env.env.reset(seed=None), rows, i)
-                    heartbeat.enter(Phase.STEP)
-            if problem := envs[0].observations.first_non_finite(rows):
-                env = envs[problem[0]]
-                heartbeat.enter(Phase.STEP if env.steps else Phase.RESET, env.index)
-                env.refuse(problem[1])
-            slot.rewards[t] = rewards
-            if state.size:
-                state[:, -1] = rewards
-                state[ended] = 0
-        for row, carried in zip(rows, self._obs, strict=True):
-            carried[:] = row
-        self._state = state
-        return Collected()
+    def fill(self) -> None:
+        writer, down = self._writer, self._recovery.down
+        while True:
+            self._rebuild_due()
+            rows = writer.rows()
+            if (ready := self._up & (rows < writer.length)).any():
+                # Those that a fault has set back catch up first, so that all of them share one call to the policy.
+                row = int(rows[ready].min())
+                behind = np.flatnonzero(ready & (rows == row)).tolist()
+                for _ in range(writer.length - row if len(behind) == len(rows) else 1):
+                    self._step_all(behind)
+                    if down:
+                        break
+            elif not self._up.any() or (self._in_step and down):
+                self._recovery.wait()
+            else:
+                writer.hand_in(np.flatnonzero(self._up))
+                return
+
+    def _step_all(self, positions: list[int]) -> None:
+        self._heartbeat.proceed(Phase.POLICY)
+        actions = self._decode(self._writer.act(_selection(positions), self._actor))
+        started = time.perf_counter()
+        if self._slow:
+            for position, action in zip(positions, actions, strict=True):
+                self._step([position], [action])
+        else:
+            self._step(positions, actions)
+        self._slow = time.perf_counter() - started > _SLOW_STEP_S * len(positions)
+
+    def _step(self, positions: list[int], actions: Sequence[Any]) -> None:
+        """Step these envs, commit the steps that were sound, and reset the envs whose episodes ended."""
+        heartbeat, cells, envs, obs = self._heartbeat, self._heartbeat.cells, self._envs, self.obs
+        rewards: dict[int, float] = {}
+        ended: dict[int, bool] = {}
+        failed: dict[range, BaseException] = {}
+        heartbeat.enter(Phase.STEP)
+        for position, action in zip(positions, actions, strict=True):
+            env = envs[position]
+            cells[ENV] = env.index  # which also restarts the deadline
+            cells[STEP] = env.steps + 1
+            try:
+                rewards[position], terminated, truncated = env.accept_step(env.env.step(action), obs, position)
+            except BaseException as error:
+                failed[self._report(env.indices, error)] = error
+                continue
+            if terminated or truncated:
+                ended[position] = terminated
+        while problem := self._observations.first_non_finite(obs):
+            position, env = problem[0], envs[problem[0]]
+            heartbeat.enter(Phase.STEP, env.index, env.steps)
+            refusal = env.bad_data(problem[1])
+            failed[self._report(env.indices, refusal)] = refusal
+            del rewards[position]
+            ended.pop(position, None)
+        for position, terminated in ended.items():
+            self._writer.end_episode(position, terminated, *envs[position].outcome())
+        if rewards:
+            self._writer.commit(_selection(list(rewards)), list(rewards.values()))
+        # Only now that the others' steps are safe: closing a broken env may hang, or cost the process.
+        for indices, cause in failed.items():
+            self._recovery.discard(indices, cause)
+        for position in ended:
+            self._reset(envs[position], position)
+
+    def _reset(self, env: CheckedEnv, position: int) -> None:
+        self._heartbeat.enter(Phase.RESET, env.index)
+        try:
+            env.accept_reset(env.env.reset(seed=None), self.obs, position)
+            env.check_values(self.obs, position)
+        except BaseException as error:
+            self._recovery.discard(self._report(env.indices, error), error)
+        else:
+            self._writer.start_episode(position)
+
+    def _open(self, envs: range) -> None:
+        self._envs.pop(envs.start - self._indices.start, None)
+        self._take(*self._local.open(envs.start))
+
+    def _take(self, env: CheckedEnv, first_obs: list[Array]) -> None:
+        self._adopt(env, first_obs)
+        self._envs[env.index - self._indices.start] = env
 
 
-def begin(
-    slot: Rollout[Array], columns: slice | int, state: Array, envs: Array | int, incarnations: list[int] | int
-) -> None:
-    slot.state[columns], slot.envs[columns], slot.incarnations[columns] = state, envs, incarnations
-    slot.terminated[:, columns] = slot.truncated[:, columns] = False
-
-
-def end_episode(slot: Rollout[Array], t: int, i: int, env: CheckedEnv, terminated: bool, rows: list[Array]) -> None:
-    """Record that step `t` of column `i` ended an episode, before a reset overwrites its observation in `rows`."""
-    env.check_values(rows, i)
-    slot.episode_returns[t, i], slot.episode_lengths[t, i] = env.total_reward, env.steps
-    if env.info_keys:
-        slot.episode_infos[t, i] = info_values(env.info, env.info_keys)
-    if terminated:
-        slot.terminated[t, i] = True
-    else:
-        slot.truncated[t, i] = True
-        for final, row in zip(slot.final_obs, rows, strict=True):
-            final[t, i] = row[i]
+def _selection(positions: list[int]) -> Positions:
+    """Of rising positions at one row. A slice, where they are adjacent, is much quicker than an index."""
+    first, last = positions[0], positions[-1]
+    return slice(first, last + 1) if last - first + 1 == len(positions) else np.array(positions)

@@ -1,134 +1,184 @@
-"""The rollout loop for an env's own vector form."""
+"""The loop for an env's own vector form."""
 
 from __future__ import annotations
 
 import reprlib
+from collections import Counter
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from asyncrl.collection.inference.client import Acting
-from asyncrl.collection.worker.messages import Assignment, Collected
-from asyncrl.envs.actions import ActionDecoder
-from asyncrl.envs.checked import info_values
-from asyncrl.envs.drivers.base import Collector
-from asyncrl.envs.local import LocalEnvs
-from asyncrl.envs.observations import LARGEST, Observations
-from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.checked import CheckedEnv, info_values
+from asyncrl.envs.drivers.base import Driver
+from asyncrl.envs.observations import LARGEST
 from asyncrl.envs.vector import Vector, row_of
 from asyncrl.errors import BadData, Phase
-from asyncrl.rollout import Rollout
-from asyncrl.rollout.data import Array, allocate, copy_column
+from asyncrl.rollout.data import Array
+
+#: A vector that fails so many times, each within so many steps of being built, is split in two.
+_SHORT_LIVES, _SHORT_LIFE_STEPS = 3, 50
+#: One of more envs than this may never complete a step, so it is split at its first short life.
+_LARGE_VECTOR = 32
 
 
-class Vectored(Collector):
-    """Most vector envs spend the step after an episode's end on the reset. That step is no transition and is not
-    stored, so each env fills a private column at its own pace, and a slot takes whichever columns are finished.
+class VectorDriver(Driver):
+    """A vector fails as a whole, so one that keeps failing is split into smaller ones.
+
+    Most vector envs spend the step after an episode's end on the reset. That step is no transition and is not
+    stored, so each env fills its column at its own pace, and a slot takes whichever columns are full.
     """
 
-    def __init__(self, host: LocalEnvs, job: Assignment, vector: Vector, first_reset: Any, actor: Acting) -> None:
-        self._heartbeat, self._vector, self._actor, self._envs = host.heartbeat, vector, actor, job.envs
-        self._spaces, self._info_keys = Spaces(job.spaces), host.maker.recipe.info_keys
-        self._observations, self._decode = Observations(self._spaces), ActionDecoder(self._spaces)
-        self._stage = stage = allocate(job.arena.shapes, job.arena.steps, vector.count)
-        stage.envs[:], stage.incarnations[:] = job.envs, host.incarnation
-        self._obs, self._final = self._spaces.new_rows(vector.count), self._spaces.new_rows(1)
-        self._state, self._returns = np.zeros_like(stage.state), np.zeros(vector.count)
-        self._t, self._lengths = np.zeros((2, vector.count), np.int64)
-        self._resetting = np.zeros(vector.count, bool)
-        self._heartbeat.enter(Phase.RESET)
-        self._accept(*first_reset)
+    def start(self, first: tuple[CheckedEnv, list[Array]] | None) -> None:
+        self._local.close()  # the first env, which is a vector of one
+        count = len(self._indices)
+        self._vectors: dict[range, Vector] = {}
+        self._built_at: dict[range, int] = {}
+        self._short_lives: Counter[range] = Counter()
+        self._long_lived: set[range] = set()
+        self._rounds = 0
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+        self._resetting = np.zeros(count, bool)
+        self._raw = np.zeros((count, len(self._spaces.choices) + self._spaces.continuous), np.float32)
+        self._recovery.down = {self._indices: 0.0}
 
-    def fill(self, slot: Rollout[Array]) -> Collected:
-        stage, filled = self._stage, 0
+    def fill(self) -> None:
+        writer = self._writer
         while True:
-            for column in np.flatnonzero((self._t == len(stage.rewards)) & ~self._resetting).tolist():
-                if filled == self._vector.count:
-                    return Collected()
-                for leaf, rows in zip(stage.obs, self._obs, strict=True):
-                    leaf[-1, column] = rows[column]
-                copy_column(stage, column, slot, filled)
-                stage.terminated[:, column] = stage.truncated[:, column] = False
-                stage.state[column], self._t[column], filled = self._state[column], 0, filled + 1
-            if filled == self._vector.count:
-                return Collected()
-            self._step()
+            self._rebuild_due()
+            if len(full := np.flatnonzero((writer.rows() == writer.length) & self._up & ~self._resetting)):
+                writer.hand_in(full)
+                if not writer.room:
+                    return
+            if self._vectors:
+                self._step_all()
+            else:
+                self._recovery.wait()
 
-    def _step(self) -> None:
-        stage, vector, live = self._stage, self._vector, np.flatnonzero(~self._resetting)
+    def _step_all(self) -> None:
         self._heartbeat.proceed(Phase.POLICY)
-        raw, behaviour, state, version = self._actor.act(self._obs, self._state, stage.envs)
-        at = self._t[live], live
-        stage.actions[at], stage.behaviour[at], stage.versions[at] = raw[live], behaviour[live], version
-        for leaf, rows in zip(stage.obs, self._obs, strict=True):
-            leaf[at] = rows[live]
-        actions = vector.batched(self._decode(raw))
-        self._heartbeat.enter(Phase.STEP)
+        self._rounds += 1
+        if len(acting := np.flatnonzero(self._up & ~self._resetting)):
+            self._raw[acting] = self._writer.act(acting, self._actor)
+        actions = self._decode(self._raw)
+        for envs, vector in list(self._vectors.items()):
+            part = self._positions(envs)
+            try:
+                self._step(vector, part, vector.batched(actions[part]))
+            except BaseException as error:
+                del self._vectors[envs]
+                self._resetting[part] = False
+                self._report(envs, error)
+                if self._fails_too_often(envs):
+                    self._local.discard(envs.start)
+                    half = len(envs) // 2
+                    self._recovery.down |= {envs[:half]: 0.0, envs[half:]: 0.0}
+                else:
+                    self._recovery.discard(envs, error)
+
+    def _step(self, vector: Vector, part: slice, actions: Any) -> None:
+        writer, resetting = self._writer, self._resetting[part]
+        self._heartbeat.enter(Phase.STEP, step=int(self._lengths[part].max()) + 1)
         obs, rewards, terminated, truncated, info = vector.env.step(actions)
-        rewards = self._column(rewards, "rewards", np.float64)
-        terminated = self._column(terminated, "terminated", bool)
-        ended = (terminated | self._column(truncated, "truncated", bool)) & ~self._resetting
+        rewards = _column(rewards, "rewards", np.float64, vector.count)
+        terminated = _column(terminated, "terminated", bool, vector.count)
+        ended = (terminated | _column(truncated, "truncated", bool, vector.count)) & ~resetting
+        stepped = np.flatnonzero(~resetting)
+        self._lengths[part][stepped] += 1
         if not (usable := np.abs(rewards) <= LARGEST).all():
-            self._refuse(i := int(usable.argmin()), f"reward is {str(rewards[i]).replace('nan', 'NaN')}")
-        stage.rewards[at] = rewards[live]
-        self._returns[live] += rewards[live]
-        self._lengths[live] += 1
-        if state.size:
-            state[:, -1] = rewards
-            state[ended | self._resetting] = 0
-        for i in np.flatnonzero(ended).tolist():
-            self._end_episode(i, terminated[i], *vector.ending(obs, info, i))
-        self._t[live] += 1
-        self._state = state
+            i = int(usable.argmin())
+            self._refuse(part.start + i, f"reward is {str(rewards[i]).replace('nan', 'NaN')}")
+        self._returns[part][stepped] += rewards[stepped]
+
+        # First the observations that the steps led to, which for an ended episode is its final one.
+        same_step, endings = vector.mode is AutoresetMode.SAME_STEP, np.flatnonzero(ended).tolist()
+        self._accept(vector, part, obs, info, final=ended)
+        finals = {i: vector.ending(obs, info, i) for i in endings}
+        if same_step:
+            for i in endings:
+                self._accept_final(part.start + i, *finals[i], terminated=terminated[i])
+        for i in endings:
+            position, infos = part.start + i, info_values(finals[i][1], self._local.maker.recipe.info_keys)
+            writer.end_episode(position, terminated[i], self._returns[position], self._lengths[position], infos)
+            self._returns[position] = self._lengths[position] = 0
+        writer.commit(part.start + stepped, rewards[stepped])
+
+        # Then the first observations of new episodes.
+        starting = endings
         if vector.mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        elif vector.mode is AutoresetMode.DISABLED and ended.any():
-            self._heartbeat.enter(Phase.RESET)
-            obs, fresh = vector.env.reset(options={"reset_mask": ended})
-            if self._spaces.mask == "info":
-                info = {"action_mask": np.where(ended[:, None], fresh["action_mask"], info["action_mask"])}
-        self._accept(obs, info)
+            starting = np.flatnonzero(resetting).tolist()
+            resetting[:] = ended
+        elif endings:
+            if not same_step:
+                self._heartbeat.enter(Phase.RESET)
+                obs, fresh = vector.env.reset(options={"reset_mask": ended})
+                if self._spaces.mask == "info":
+                    masks = zip(ended, fresh["action_mask"], self.obs[-1][part], strict=True)
+                    info = {"action_mask": [new if was_reset else old.copy() for was_reset, new, old in masks]}
+            self._accept(vector, part, obs, info, final=np.zeros_like(ended))
+        for i in starting:
+            writer.start_episode(part.start + i)
 
-    def _end_episode(self, i: int, terminated: bool, obs: Any, info: Any) -> None:
-        stage, at = self._stage, (self._t[i], i)
-        stage.episode_returns[at], stage.episode_lengths[at] = self._returns[i], self._lengths[i]
-        stage.episode_infos[at] = info_values(info, self._info_keys)
-        stage.terminated[at], stage.truncated[at] = terminated, not terminated
-        if not terminated:
-            self._observations.write(obs, self._final, 0)
-            if self._spaces.mask:
-                mask = (info if self._spaces.mask == "info" else obs).get("action_mask")
-                self._observations.write_mask(
-                    self._final[-1][0] | True if mask is None else mask, self._final, 0, final=True
-                )
-            if problem := self._observations.first_non_finite(self._final):
-                self._refuse(i, problem[1])
-            for leaf, rows in zip(stage.final_obs, self._final, strict=True):
-                leaf[at] = rows[0]
-        self._returns[i] = self._lengths[i] = 0
-
-    def _accept(self, obs: Any, info: Any) -> None:
-        self._observations.write_all(obs, self._obs)
+    def _accept(self, vector: Vector, part: slice, obs: Any, info: Any, *, final: Array) -> None:
+        """Put a vector's observations in `obs`, and check them. A `final` one needs no mask."""
+        rows = [leaf[part] for leaf in self.obs]
+        self._observations.write_all(obs, rows)
         if source := self._spaces.mask:
-            if (masks := (info if source == "info" else obs).get("action_mask")) is None:
-                if not self._resetting.all():
-                    raise BadData(f"{source}['action_mask'] is missing")
-                return
-            for i, final in enumerate(self._resetting):
-                self._observations.write_mask(row_of(masks, i), self._obs, i, final=final)
-        if problem := self._observations.first_non_finite(self._obs):
-            self._refuse(*problem)
+            masks = vector.action_masks() if vector.action_masks and source == "method" else None
+            masks = (info if source == "info" else obs).get("action_mask") if masks is None else masks
+            if masks is None and not final.all():
+                raise BadData(f"{source}['action_mask'] is missing")
+            for i in range(vector.count):
+                self._write_mask(None if masks is None else row_of(masks, i), part.start + i, final=final[i])
+        if problem := self._observations.first_non_finite(rows):
+            self._refuse(part.start + problem[0], problem[1])
 
-    def _column(self, values: Any, name: str, dtype: type) -> Array:
-        array = np.asarray(values)
-        if array.shape != (self._vector.count,) or array.dtype.kind not in "biuf":
-            raise BadData(f"{name} is {reprlib.repr(values)}, expected {self._vector.count} numbers")
-        cast: Array = array.astype(dtype, copy=False)
-        if dtype is bool and cast is not array and (cast != array).any():
-            raise BadData(f"{name} is {reprlib.repr(values)}, expected True or False")
-        return cast
+    def _accept_final(self, position: int, obs: Any, info: Any, *, terminated: bool) -> None:
+        """The final observation of a vector that has reset in the same step. Only a truncation needs it."""
+        if terminated:
+            return
+        self._observations.write(obs, self.obs, position)
+        if source := self._spaces.mask:
+            mask = None if source == "method" else (info if source == "info" else obs).get("action_mask")
+            self._write_mask(mask, position, final=True)
+        if problem := self._observations.first_non_finite([leaf[position : position + 1] for leaf in self.obs]):
+            self._refuse(position, problem[1])
 
-    def _refuse(self, i: int, problem: str) -> NoReturn:
-        self._heartbeat.enter(self._heartbeat.read().phase, self._envs[i])
-        raise BadData(f"at step {self._lengths[i]} of its episode, {problem}")
+    def _write_mask(self, mask: Any, position: int, *, final: bool) -> None:
+        self._observations.write_mask(self._blank[-1][0] if mask is None else mask, self.obs, position, final=final)
+
+    def _open(self, envs: range) -> None:
+        vector, (obs, info) = self._local.open_vector(envs)
+        part = self._positions(envs)
+        self._returns[part] = self._lengths[part] = 0
+        try:
+            self._accept(vector, part, obs, info, final=self._resetting[part])
+        except BaseException:
+            self._went_down(envs)
+            raise
+        self._vectors[envs], self._built_at[envs] = vector, self._rounds
+        self._came_up(envs)
+
+    def _fails_too_often(self, envs: range) -> bool:
+        steps = self._rounds - self._built_at.pop(envs) - 1
+        if steps >= _SHORT_LIFE_STEPS:
+            self._long_lived.add(envs)
+        # One that has worked well, or that cannot take a step, has met an outage and not bad luck.
+        self._short_lives[envs] += steps > 0
+        unlucky = len(envs) > _LARGE_VECTOR or self._short_lives[envs] >= _SHORT_LIVES
+        return unlucky and len(envs) > 1 and envs not in self._long_lived
+
+    def _refuse(self, position: int, problem: str) -> NoReturn:
+        step = int(self._lengths[position])
+        self._heartbeat.enter(self._heartbeat.read().phase, self._indices[position], step)
+        raise BadData(f"at step {step} of its episode, {problem}")
+
+
+def _column(values: Any, name: str, dtype: type, count: int) -> Array:
+    array = np.asarray(values)
+    if array.shape != (count,) or array.dtype.kind not in "biuf":
+        raise BadData(f"{name} is {reprlib.repr(values)}, expected {count} numbers")
+    cast: Array = array.astype(dtype, copy=False)
+    if dtype is bool and cast is not array and (cast != array).any():
+        raise BadData(f"{name} is {reprlib.repr(values)}, expected True or False")
+    return cast

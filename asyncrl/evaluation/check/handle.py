@@ -6,17 +6,20 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncrl.collection.placement import place, with_env_count
 from asyncrl.config import Config
 from asyncrl.context import Context, SetOnce
-from asyncrl.envs.supervised import SupervisedEnvs
+from asyncrl.envs.supervised import EnvProcess
 from asyncrl.errors import Fault, RunFailed
 from asyncrl.evaluation.check.messages import Findings
 from asyncrl.evaluation.standalone import serve_alone
-from asyncrl.process.child import Child, ChildFault
+from asyncrl.process.child import Child
 from asyncrl.telemetry.events import Event
+
+if TYPE_CHECKING:
+    from asyncrl.evaluation.check.service import Checker
 
 SECONDS = 10.0
 _LEAK_MB = 20
@@ -24,22 +27,30 @@ _LEAK_MB = 20
 _MARGIN = 20
 
 
-class _CheckerHandle(SupervisedEnvs):
-    """The first fault is the finding, so nothing is restarted."""
-
+class _CheckerHandle(EnvProcess["Checker"]):
     def __init__(self, context: Context, steps: int) -> None:
         super().__init__(context, "the env's process", "asyncrl.evaluation.check.service:Checker")
         self._steps = steps
         self.findings: SetOnce[Findings] = SetOnce()
 
-    async def work(self, child: Child) -> None:
-        try:
-            findings = await child.call(child.service.examine, self.context.recipe, self._steps, SECONDS)
-            await child.call(child.service.close)
-        except ChildFault as error:
-            raise RunFailed(_with_debugging_advice(error.fault)) from None
+    async def work(self, child: Child[Checker]) -> None:
+        findings = await child.call(child.service.examine, self.context.recipe, self._steps, SECONDS)
+        if shares_processes(self.context.config):
+            await child.call(child.service.refuse_one_object)
+        await child.call(child.service.close)
         self.findings.settle(findings)
         await asyncio.Future()
+
+    def judge(self, fault: Fault) -> float:
+        """The first fault is the finding, so nothing is restarted."""
+        advice = f"{fault.advice} To use breakpoint() in the env, add --in-process."
+        raise RunFailed(replace(fault, advice=advice.strip()))
+
+
+def shares_processes(config: Config) -> bool:
+    """Whether a worker may have to hold several envs."""
+    envs = with_env_count(config).env.count
+    return envs > 1 and config.workers.count != envs
 
 
 async def check(context: Context, steps: int, listener: Callable[[Event], None]) -> Findings:
@@ -76,7 +87,3 @@ def notes(findings: Findings) -> list[str]:
     if findings.memory_growth_mb > _LEAK_MB:
         found.append(f"Memory grew by {findings.memory_growth_mb:.0f} MB in {findings.steps:,} steps: a leak?")
     return found
-
-
-def _with_debugging_advice(fault: Fault) -> Fault:
-    return replace(fault, advice=f"{fault.advice} To use breakpoint() in the env, add --in-process.".strip())

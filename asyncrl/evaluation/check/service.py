@@ -11,8 +11,10 @@ from typing import Any
 import psutil
 
 from asyncrl.envs.build import seed_globals
-from asyncrl.envs.local import EnvService, LocalEnvs
+from asyncrl.envs.layers import ONE_OBJECT, innermost
+from asyncrl.envs.local import EnvService
 from asyncrl.envs.probe import RandomPlay
+from asyncrl.errors import ConfigError
 from asyncrl.evaluation.check.messages import Findings
 from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
@@ -25,8 +27,9 @@ class Checker(EnvService):
     def examine(self, recipe: EnvRecipe, steps: int, seconds: float) -> Findings:
         """Raises the env's first fault. It stops after `steps`, or after about `seconds` if the env is slow."""
         started = time.perf_counter()
-        self._host = host = LocalEnvs(self.heartbeat, recipe, Seeds(_SEED), 0)
-        env, built, rows = host.open(0)
+        self.load(recipe, Seeds(_SEED))
+        env, rows = self.envs.open(0)
+        built = env.built
         self._env, self._rows = env, rows
         start_s, self._reset_s = time.perf_counter() - started, list[float]()
 
@@ -35,7 +38,7 @@ class Checker(EnvService):
         if self._fingerprint(len(first) - 1, None, global_seed=1) != first:
             seeding = "global" if self._fingerprint(len(first) - 1, None, global_seed=0) == first else "differs"
 
-        play, give_up = RandomPlay(host, env, rows, _SEED), time.perf_counter() + seconds / 2
+        play, give_up = RandomPlay(self.envs, env, rows, _SEED), time.perf_counter() + seconds / 2
         self._reset(None)
         memory_before, rewards, episodes, outside = _memory_mb(), set(), [], set()
         while len(play.wall_s) < steps and (not play.wall_s or time.perf_counter() < give_up):
@@ -66,16 +69,27 @@ class Checker(EnvService):
             memory_growth_mb=_memory_mb() - memory_before,
         )
 
+    def refuse_one_object(self) -> None:
+        """Close the env and build it again. A worker with several envs needs a new object each time."""
+        first = innermost(self._env.env)
+        self.close()
+        try:
+            second = innermost(self.envs.open(0)[0].env)
+        except Exception:  # an env that allows one for each process can still have a worker to itself
+            return
+        if second is first:
+            raise ConfigError(ONE_OBJECT)
+
     def _reset(self, seed: int | None) -> None:
         started = time.perf_counter()
-        self._host.reset(self._env, self._rows, seed)
+        self.envs.reset(self._env, self._rows, seed)
         self._reset_s.append(time.perf_counter() - started)
 
     def _fingerprint(self, steps: int, seconds: float | None, global_seed: int) -> list[Any]:
         """What the env returns from one seed and one sequence of actions."""
         seed_globals(global_seed)
         self._reset(_SEED)
-        play = RandomPlay(self._host, self._env, self._rows, _SEED)
+        play = RandomPlay(self.envs, self._env, self._rows, _SEED)
         seen: list[Any] = [self._digest()]
         while len(seen) <= steps and (seconds is None or sum(play.wall_s) < seconds):
             reward, ended = play.step()

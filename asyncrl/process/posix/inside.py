@@ -7,11 +7,14 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import psutil
 
 from asyncrl.process.posix import marks
 
@@ -23,6 +26,8 @@ assert sys.platform != "win32"
 FDS_VARIABLE = "ASYNCRL_FDS"
 #: Makes faulthandler dump a process that holds the GIL. SIGUSR1 and SIGUSR2 belong to users and schedulers.
 DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
+#: The resources used by this process's ended children, when it was last found to have no descendant.
+_childless_at: object = None
 
 
 def settle() -> list[socket.socket]:
@@ -57,9 +62,28 @@ def stack_requests(line: socket.socket) -> Iterator[None]:
     return requests()
 
 
-def has_descendants() -> bool:
-    """Whether this child has started a process that is still alive."""
-    return bool(marks.marked(marks.own().__eq__))
+def descendants() -> set[psutil.Process]:
+    """The live processes that this child has started, and that those have."""
+    global _childless_at
+    if marks.VARIABLE not in os.environ:  # this is no child, so nothing here is ours to end
+        return set()
+    # Searching all processes is slow. There can be no new one unless a child has been started since the last search.
+    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+    if reaped == _childless_at and not _has_children():
+        return set()
+    found = marks.descendants(marks.own())
+    _childless_at = None if found else reaped
+    return found
+
+
+def _has_children() -> bool:
+    if not hasattr(os, "waitid"):  # macOS, before Python 3.13
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def run_until_readable(loop: asyncio.AbstractEventLoop, channel: socket.socket) -> None:

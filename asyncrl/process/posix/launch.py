@@ -85,12 +85,12 @@ class Launcher:
         self._run = 1 << 37 | secrets.randbits(37)
         self._serials = itertools.count(1)
         self._janitor: subprocess.Popen[bytes] | None = None
-        self._hiring = threading.Lock()
+        self._starting_janitor = threading.Lock()
 
     def start(self, arguments: list[str], sockets: list[socket.socket], segments: list[machine.Segment]) -> Process:
         """The child gets `sockets` from `settle`, and can map `segments` when it is sent them."""
         environment = self._python.environment
-        with self._hiring:
+        with self._starting_janitor:
             if self._janitor is None:
                 janitor = self._python.calling("asyncrl.process.posix.janitor", os.getpid(), self._run)
                 self._janitor = _popen(janitor, env=environment, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)

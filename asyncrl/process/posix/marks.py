@@ -40,7 +40,7 @@ def marked(wanted: Callable[[int], bool], known: dict[int, int] | None = None) -
     `known` holds the marks of processes that may have died, by pid. Those that are found are added to it.
     """
     found = []
-    for pid, mark in (_by_limit(wanted) if BY_LIMIT else _by_kinship(wanted, {} if known is None else known)).items():
+    for pid, mark in (_by_limit(wanted) if BY_LIMIT else _by_ancestry(wanted, {} if known is None else known)).items():
         with contextlib.suppress(psutil.Error):
             if pid != os.getpid() and _holds_resources(process := psutil.Process(pid)):
                 found.append((mark, process))
@@ -59,13 +59,22 @@ def kill_marked(wanted: Callable[[int], bool], known: dict[int, int] | None = No
         time.sleep(0.005)
 
 
+def descendants(mark: int) -> set[psutil.Process]:
+    """What the child with this mark has started, apart from multiprocessing's tracker."""
+    found = set()
+    for _, process in marked(mark.__eq__):
+        with contextlib.suppress(psutil.Error):
+            if not _is_tracker(process):
+                found.add(process)
+    return found
+
+
 def kill_descendants(mark: int, pid: int) -> None:
-    """The last act of the child with this mark and pid. Once it has gone, kinship no longer shows them all."""
+    """Called by a child as it exits. Without the inherited limit, some descendants are known only by their parent."""
     if not BY_LIMIT and os.getpid() == pid:  # and not a fork of it
-        for _, process in marked(mark.__eq__):
+        for process in descendants(mark):
             with contextlib.suppress(psutil.Error):
-                if not _is_tracker(process):
-                    process.kill()
+                process.kill()
 
 
 def _is_tracker(process: psutil.Process) -> bool:
@@ -82,16 +91,18 @@ def _by_limit(wanted: Callable[[int], bool]) -> dict[int, int]:
     return marks
 
 
-def _by_kinship(wanted: Callable[[int], bool], marks: dict[int, int]) -> dict[int, int]:
+def _by_ancestry(wanted: Callable[[int], bool], marks: dict[int, int]) -> dict[int, int]:
     """A process has the mark in its environment, or else that of its parent or of the leader of its session."""
-    elders = {}
+    ancestors = {}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, ValueError, psutil.Error):
             process = psutil.Process(pid)
-            elders[pid] = (process.ppid(), os.getsid(pid))
+            ancestors[pid] = (process.ppid(), os.getsid(pid))
             if wanted(mark := int(process.environ().get(VARIABLE, 0))):
                 marks[pid] = mark
-    while heirs := {pid: marks[elder] for pid in elders.keys() - marks for elder in elders[pid] if elder in marks}:
+    while heirs := {
+        pid: marks[ancestor] for pid in ancestors.keys() - marks for ancestor in ancestors[pid] if ancestor in marks
+    }:
         marks.update(heirs)
     return marks
 

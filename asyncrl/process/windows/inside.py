@@ -68,8 +68,8 @@ def stack_requests(line: socket.socket) -> Iterator[None]:
     return requests()
 
 
-def has_descendants() -> bool:
-    return not _members() <= _FIRST_MEMBERS
+def descendants() -> set[psutil.Process]:
+    return _members() - _FIRST_MEMBERS if _FIRST_MEMBERS else set()
 
 
 def run_until_readable(loop: asyncio.AbstractEventLoop, channel: socket.socket) -> None:

@@ -1,0 +1,141 @@
+"""One env worker, as the supervisor sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from asyncrl.collection.placement import WorkerLife, needs_timing
+from asyncrl.collection.worker.messages import Assignment
+from asyncrl.envs.messages import EnvFailed, EnvSlow
+from asyncrl.envs.supervised import EnvGroup
+from asyncrl.errors import Fault
+from asyncrl.process.child import Child
+from asyncrl.rollout.data import Array
+from asyncrl.telemetry.status import WorkerStatus
+
+if TYPE_CHECKING:
+    from asyncrl.collection.local_pool import LocalPool
+    from asyncrl.collection.worker.service import Worker
+
+_WORKER_STREAMS = 1
+
+
+class WorkerHandle(EnvGroup["Worker"]):
+    def __init__(self, pool: LocalPool, number: int, envs: range) -> None:
+        super().__init__(
+            pool.context, f"worker {number}", "asyncrl.collection.worker.service:Worker", envs, pool.health
+        )
+        self._pool, self.number = pool, number
+        self.steps = 0
+        #: Set once all its envs have been up together.
+        self.ready = asyncio.Event()
+        #: While it has a slot: how many steps its envs had handed in before.
+        self._handed_in: int | None = None
+        self._started_at, self._inherited_episodes = 0.0, 0
+        self._crashed: WorkerLife | None = None
+
+    async def work(self, child: Child[Worker]) -> None:
+        if self._crashed:  # only now, with its envs gone, can other workers take some
+            self._pool.regroup(self, self._crashed)
+            self._crashed = None
+        try:
+            await child.during(self._start(child))
+        finally:
+            self._note_envs_alive()
+        self.ready.set()
+        while True:
+            self.state = "waiting"
+            slot = await child.during(self._pool.source.acquire(self.number, len(self.envs)))
+            self.state = "collecting"
+            self._handed_in = self._total(self._pool.arena.open_columns.handed_in)
+            await child.during(child.call(child.service.collect, slot, self.rules))
+            self._give_back()
+
+    async def retire(self) -> None:
+        await super().retire()
+        if self._pool.plan.value and self.ready.is_set():
+            self._give_back()
+
+    def judge(self, fault: Fault) -> float:
+        if fault.kind in ("crash", "hang") and fault.phase is not None and fault.phase.in_env and self._started_at:
+            steps = self._total(self.health.steps) - self._total(self._inherited_steps)
+            episodes = self._total(self.health.episodes) - self._inherited_episodes
+            self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - self._started_at)
+        self._started_at = 0.0
+        return super().judge(fault)
+
+    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+        if not self.ready.is_set():
+            self._note_envs_alive()
+        super().on_notice(notice)
+
+    def replace_on_request(self) -> None:
+        if self.child:
+            self.child.dismiss(Fault("requested", "was replaced on request"))
+
+    def check_memory(self) -> None:
+        limit = self.context.config.workers.max_memory_mb
+        if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
+            action, detail = f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB"
+            advice = "Look for a leak in the env, or raise workers.max_memory_mb."
+            self.child.dismiss(self.child.attribute(Fault("memory", action, detail, advice=advice)))
+
+    def explain(self, fault: Fault) -> Fault:
+        started, wanted = self._pool.most_envs_alive, self.context.config.env.count
+        if self.ready.is_set() or not 0 < started < wanted:
+            return fault
+        advice = f"Only {started} of {wanted} envs started. If no more can exist at once, set env.count={started}."
+        if self.envs_alive == 1:
+            advice += " If a process can hold only one, set workers.count to env.count."
+        return replace(fault, advice=f"{advice} {fault.advice}".strip())
+
+    def worker_status(self) -> WorkerStatus:
+        return {
+            "id": self.number,
+            "node": None,
+            **self.status(),
+            "envs": len(self.envs),
+            "steps": self.steps,
+            "share": 0,
+        }
+
+    async def _start(self, child: Child[Worker]) -> None:
+        context, pool, worker = self.context, self._pool, child.service
+        await self.load(child, context.seeds.at(_WORKER_STREAMS, self.number, self.incarnation))
+        if pool.probe.value is None:  # every worker that exists by now builds an env meanwhile, as that may be slow
+            probe = await child.call(worker.open_first, self.envs.start)
+            if self.number == 0:
+                if needs_timing(context.config) and not probe.coroutine:
+                    probe = replace(probe, timing=await child.call(worker.time_first))
+                pool.probe.settle(probe)
+        probe = await pool.probe.get()
+        await pool.placement.get()
+        self.limit_each_env = probe.coroutine
+        local = pool.inference is None
+        await child.call(worker.build, self.envs, probe, self.rules, until_all_are_up=not self.ready.is_set())
+        if local:
+            await child.call(worker.import_torch)
+        plan = await pool.plan.get()
+        job = Assignment(plan.arena, plan.model if local else None, plan.in_step)
+        await child.call(worker.attach, context.children.segment, job)
+        self._started_at, self._inherited_episodes = time.monotonic(), self._total(self.health.episodes)
+
+    def _give_back(self) -> None:
+        """Shared memory says how much of the slot is full, so a process that has died loses none of it."""
+        pool = self._pool
+        assert pool.plan.value is not None
+        steps = 0
+        if self._handed_in is not None:
+            steps = self._total(pool.arena.open_columns.handed_in) - self._handed_in
+        self._handed_in = None
+        self.steps += steps
+        pool.source.give_back(self.number, steps // pool.plan.value.arena.steps)
+
+    def _total(self, by_env: Array) -> int:
+        return int(by_env[self.envs.start : self.envs.stop].sum())
+
+    def _note_envs_alive(self) -> None:
+        self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)

@@ -1,0 +1,67 @@
+"""Looking through an env's wrappers."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from asyncrl.errors import ConfigError
+
+ONE_OBJECT = (
+    "The env's factory gave the same env object twice, so several envs would step one state. Build a new env in each "
+    "call: pass `lambda: MyEnv()` and not `lambda: env`."
+)
+
+
+def layers(env: Any) -> list[Any]:
+    """The env and all that it wraps, outermost first."""
+    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
+
+
+def innermost(env: Any) -> Any:
+    """Also looks through an adapter that is no Gymnasium wrapper, and keeps an env as `env` or `_env`."""
+    inner = layers(env)[-1]
+    for name in ("env", "_env"):
+        held = getattr(inner, "__dict__", {}).get(name)
+        if isinstance(held, gymnasium.Env | VectorEnv) and held is not inner:
+            return innermost(held)
+    return inner
+
+
+def is_coroutine(env: Any) -> bool:
+    methods = (getattr(layer, name, None) for layer in layers(env) for name in ("step", "reset"))
+    return any(inspect.iscoroutinefunction(f) for method in methods if method for f in (method, inspect.unwrap(method)))
+
+
+def has_time_limit(env: Any) -> bool:
+    """Whether every episode is known to end. An Atari emulator has a limit in frames."""
+    found = layers(env)
+    return any(isinstance(layer, wrappers.TimeLimit) for layer in found) or hasattr(found[-1], "ale")
+
+
+def definition(env: Any, method: str) -> str:
+    """The `file:line` of the outermost such method that is not one of Gymnasium's wrappers."""
+    *outer, inner = layers(env)
+    owner = next((w for w in outer if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
+    return place_of(getattr(owner, method))
+
+
+def place_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def refuse_running_statistics(env: Any) -> None:
+    """Gymnasium's normalisers keep statistics for each env, which no checkpoint holds and each rebuild loses."""
+    for layer in layers(env):
+        if getattr(layer, "_update_running_mean", False):
+            what = "observations" if hasattr(layer, "obs_rms") else "rewards"
+            raise ConfigError(
+                f"The env is wrapped in {type(layer).__name__}. Its statistics would differ between envs, restarts "
+                "and evaluation, and would not be saved. Remove it, with any clipping that follows it: asyncrl "
+                f"normalises {what} itself, saves the statistics with the weights and reports raw returns."
+            )
