@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -23,6 +23,14 @@ from asyncrl.telemetry.events import Events
 from asyncrl.usercode.gathering import take_snapshot
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Share:
+    """A run's part of a machine that it shares with other runs."""
+
+    cores: int
+    first_env_index: int
 
 
 @dataclass
@@ -45,6 +53,9 @@ class Context:
         config = self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
         config._code = self.recipe.code
         return config
+
+    def within(self, share: Share) -> Context:
+        return replace(self, cores=share.cores, recipe=replace(self.recipe, first_index=share.first_env_index))
 
     @classmethod
     def create(cls, config: Config, invocation: int, folders: Sequence[str] = ()) -> Context:

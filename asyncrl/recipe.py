@@ -17,3 +17,5 @@ class EnvRecipe:
     vector: bool = False
     render: bool = False
     code: Snapshot = field(default_factory=Snapshot)
+    #: Added to each `env_index`, so that runs side by side have distinct ones.
+    first_index: int = 0

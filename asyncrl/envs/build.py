@@ -115,7 +115,7 @@ class EnvMaker:
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
         arguments = dict(self._kwargs)
         if _takes(factory, "env_index"):
-            arguments["env_index"] = index
+            arguments["env_index"] = self.recipe.first_index + index
         if self.recipe.render:
             modes = getattr(factory, "metadata", {}).get("render_modes")
             if ("rgb_array" in modes) if modes else _takes(factory, "render_mode"):

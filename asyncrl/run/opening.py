@@ -12,7 +12,7 @@ from typing import Any
 from asyncrl.collection.placement import with_env_count
 from asyncrl.collection.pool import Pool
 from asyncrl.config.sources import Settings
-from asyncrl.context import Context
+from asyncrl.context import Context, Share
 from asyncrl.errors import CheckpointError, Fault, RunFailed
 from asyncrl.run.run import Run
 from asyncrl.run.training import Training
@@ -29,6 +29,7 @@ async def open_run(
     resume: bool,
     front_ends: FrontEnds,
     pool_for: Callable[[Context], Pool],
+    share: Share | None = None,
 ) -> AsyncIterator[Run]:
     """Leaving the scope, also by cancellation, checkpoints the run and waits until everything is reaped."""
     loop, locked, keep = asyncio.get_running_loop(), list[LockedDirectory](), False
@@ -50,6 +51,7 @@ async def open_run(
     with ThreadPoolExecutor(1, "asyncrl-disk") as disk:
         try:
             context = await loop.run_in_executor(disk, prepare)
+            context = context.within(share) if share else context
             directory = RunDirectory(locked[0], context, disk)
             await directory.open()
             run = Run(Training(context, directory, pool_for(context)))
