@@ -7,10 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate, gather, scatter, window
+from asyncrl.rollout.data import Allocate, Array, Axes, Rollout, Shapes, allocate, combine, window
 
 #: Some of a writer's envs, by their position in it. A slice is for envs that are all at the same row.
 Positions = slice | Array
+#: Every env, all at the same row. This is the usual case, and the quickest.
+ALL = slice(0, None)
+_FEW_COLUMNS = 4
 
 
 class Acting(Protocol):
@@ -44,8 +47,12 @@ class RolloutWriter:
 
     def __init__(self, shared: OpenColumns, full: Rollout[Array], envs: range, obs: list[Array]) -> None:
         ours = slice(envs.start, envs.stop)
-        self._store, self._full, self._obs = window(shared.store, envs), full, obs
+        self._store, self._obs = window(shared.store, envs), obs
+        self._copies: list[tuple[Axes, Array, Array]] = []
+        combine(lambda *copy: self._copies.append(copy) if copy[1].size else None, self._store, full)
         self._steps, self._handed_in, self._episodes = shared.steps[ours], shared.handed_in[ours], shared.episodes[ours]
+        self._obs_pairs = list(zip(self._store.obs, obs, strict=True))
+        self._ones = np.ones_like(self._steps)
         self._inherited_steps = self._steps.copy()
         self._store.envs[:] = self._indices = np.array(envs)
         self._state = np.zeros_like(self._store.state)
@@ -63,9 +70,14 @@ class RolloutWriter:
 
     def act(self, which: Positions, actor: Acting) -> Array:
         """Ask the policy for these envs' next raw actions, and note its answer in their next rows."""
-        store, at = self._store, (self._rows_of(which), which)
-        obs = [leaf[which] for leaf in self._obs]
-        raw, store.behaviour[at], state, store.versions[at] = actor.act(obs, self._state[which], self._indices[which])
+        store = self._store
+        at: Any
+        if which is ALL:
+            at, inputs = self._row(0), (self._obs, self._state, self._indices)
+        else:
+            at = self._rows_of(which), which
+            inputs = [leaf[which] for leaf in self._obs], self._state[which], self._indices[which]
+        raw, store.behaviour[at], state, store.versions[at] = actor.act(*inputs)
         store.actions[at] = raw
         if state.size:
             self._state[which] = state
@@ -88,18 +100,25 @@ class RolloutWriter:
 
     def commit(self, which: Positions, rewards: Sequence[float] | Array) -> None:
         """Make these envs' steps whole. From here on, no fault loses them."""
-        store, rows = self._store, self._rows_of(which)
-        store.rewards[rows, which] = rewards
-        for stored, leaf in zip(store.obs, self._obs, strict=True):
-            stored[rows + 1, which] = leaf[which]
         if self._state.size:
             self._state[which, -1] = rewards
-        self._steps[which] += 1
+        if which is ALL:
+            row = self._row(0)
+            self._store.rewards[row] = rewards
+            for stored, leaf in self._obs_pairs:
+                stored[row + 1] = leaf
+            self._steps += self._ones
+        else:
+            rows = self._rows_of(which)
+            self._store.rewards[rows, which] = rewards
+            for stored, leaf in self._obs_pairs:
+                stored[rows + 1, which] = leaf[which]
+            self._steps[which] += 1
 
     def start_episode(self, i: int) -> None:
         """The env was reset after a committed step. Its first observation takes the place of the final one."""
         row = self._row(i)
-        for stored, leaf in zip(self._store.obs, self._obs, strict=True):
+        for stored, leaf in self._obs_pairs:
             stored[row, i] = leaf[i]
         if self._state.size:
             self._state[i] = 0
@@ -128,15 +147,32 @@ class RolloutWriter:
 
     def hand_in(self, full: Array) -> Array:
         """Move as many of these full columns into the slot as fit, and return those. Their envs can step again."""
-        store, moved = self._store, full[: self.room]
+        moved = full[: self.room]
         places, self._slot = self._slot[: len(moved)], self._slot[len(moved) :]
-        scatter(gather(store, moved), self._full, places)
-        self._handed_in[moved] += self.length
-        self._clear_endings(slice(None), moved)
-        store.state[moved] = self._state[moved]
-        for stored in store.obs:
-            stored[0, moved] = stored[-1, moved]
+        # A few columns are quicker one by one, as an index of several makes a copy of its own.
+        if len(moved) <= _FEW_COLUMNS:
+            for column, place in zip(moved.tolist(), places, strict=True):
+                self._move(column, place)
+        else:
+            self._move(moved, np.array(places))
         return moved
+
+    def _move(self, columns: Any, places: Any) -> None:
+        store = self._store
+        rows, *among = store.truncated[:, columns].nonzero()
+        for axes, source, target in self._copies:
+            if axes is Axes.COLUMN:
+                target[places] = source[columns]
+            elif axes is not Axes.TRUNCATION:
+                target[:, places] = source[:, columns]
+            elif len(rows):
+                column, place = (columns[among[0]], places[among[0]]) if among else (columns, places)
+                target[rows, place] = source[rows, column]
+        self._handed_in[columns] += self.length
+        self._clear_endings(slice(None), columns)
+        store.state[columns] = self._state[columns]
+        for stored in store.obs:
+            stored[0, columns] = stored[-1, columns]
 
     def _clear_endings(self, rows: slice, which: int | Array) -> None:
         for array in (self._store.terminated, self._store.truncated, self._store.episode_lengths):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from asyncrl.envs.drivers.base import Driver
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import ENV, STEP
 from asyncrl.rollout.data import Array
-from asyncrl.rollout.writer import Positions
+from asyncrl.rollout.writer import ALL, Positions
 
 #: A step that takes this long is committed by itself, so that a crash in the next env does not lose it.
 _SLOW_STEP_S = 0.001
@@ -48,7 +48,7 @@ class PlainDriver(Driver):
 
     def _step_all(self, positions: list[int]) -> None:
         self._heartbeat.proceed(Phase.POLICY)
-        actions = self._decode(self._writer.act(_selection(positions), self._actor))
+        actions = self._decode(self._writer.act(self._selection(positions), self._actor))
         started = time.perf_counter()
         if self._slow:
             for position, action in zip(positions, actions, strict=True):
@@ -64,7 +64,7 @@ class PlainDriver(Driver):
         ended: dict[int, bool] = {}
         failed: dict[range, BaseException] = {}
         heartbeat.enter(Phase.STEP)
-        for position, action in zip(positions, actions, strict=True):
+        for position, action in zip(positions, actions):  # noqa: B905
             env = envs[position]
             cells[ENV] = env.index  # which also restarts the deadline
             cells[STEP] = env.steps + 1
@@ -85,7 +85,7 @@ class PlainDriver(Driver):
         for position, terminated in ended.items():
             self._writer.end_episode(position, terminated, *envs[position].outcome())
         if rewards:
-            self._writer.commit(_selection(list(rewards)), list(rewards.values()))
+            self._writer.commit(self._selection(rewards), [*rewards.values()])
         # Only now that the others' steps are safe: closing a broken env may hang, or cost the process.
         for indices, cause in failed.items():
             self._recovery.discard(indices, cause)
@@ -110,8 +110,9 @@ class PlainDriver(Driver):
         self._adopt(env, first_obs)
         self._envs[env.index - self._indices.start] = env
 
-
-def _selection(positions: list[int]) -> Positions:
-    """Of rising positions at one row. A slice, where they are adjacent, is much quicker than an index."""
-    first, last = positions[0], positions[-1]
-    return slice(first, last + 1) if last - first + 1 == len(positions) else np.array(positions)
+    def _selection(self, positions: Collection[int]) -> Positions:
+        """Of envs that are at one row."""
+        if len(positions) == len(self._indices):
+            return ALL
+        first, *others = positions
+        return np.array([first, *others]) if others else slice(first, first + 1)

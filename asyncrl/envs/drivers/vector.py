@@ -46,19 +46,20 @@ class VectorDriver(Driver):
         writer = self._writer
         while True:
             self._rebuild_due()
-            if len(full := np.flatnonzero((writer.rows() == writer.length) & self._up & ~self._resetting)):
+            acting = (self._up & ~self._resetting).nonzero()[0]
+            if len(full := acting[writer.rows()[acting] == writer.length]):
                 writer.hand_in(full)
                 if not writer.room:
                     return
             if self._vectors:
-                self._step_all()
+                self._step_all(acting)
             else:
                 self._recovery.wait()
 
-    def _step_all(self) -> None:
+    def _step_all(self, acting: Array) -> None:
         self._heartbeat.proceed(Phase.POLICY)
         self._rounds += 1
-        if len(acting := np.flatnonzero(self._up & ~self._resetting)):
+        if len(acting):
             self._raw[acting] = self._writer.act(acting, self._actor)
         actions = self._decode(self._raw)
         for envs, vector in list(self._vectors.items()):
@@ -83,15 +84,15 @@ class VectorDriver(Driver):
         rewards = _column(rewards, "rewards", np.float64, vector.count)
         terminated = _column(terminated, "terminated", bool, vector.count)
         ended = (terminated | _column(truncated, "truncated", bool, vector.count)) & ~resetting
-        stepped = np.flatnonzero(~resetting)
-        self._lengths[part][stepped] += 1
+        stepped = ~resetting
+        self._lengths[part] += stepped
         if not (usable := np.abs(rewards) <= LARGEST).all():
             i = int(usable.argmin())
             self._refuse(part.start + i, f"reward is {str(rewards[i]).replace('nan', 'NaN')}")
-        self._returns[part][stepped] += rewards[stepped]
+        self._returns[part] += rewards * stepped
 
         # First the observations that the steps led to, which for an ended episode is its final one.
-        same_step, endings = vector.mode is AutoresetMode.SAME_STEP, np.flatnonzero(ended).tolist()
+        same_step, endings = vector.mode is AutoresetMode.SAME_STEP, ended.nonzero()[0].tolist()
         self._accept(vector, part, obs, info, final=ended)
         finals = {i: vector.ending(obs, info, i) for i in endings}
         if same_step:
@@ -101,12 +102,12 @@ class VectorDriver(Driver):
             position, infos = part.start + i, info_values(finals[i][1], self._local.maker.recipe.info_keys)
             writer.end_episode(position, terminated[i], self._returns[position], self._lengths[position], infos)
             self._returns[position] = self._lengths[position] = 0
-        writer.commit(part.start + stepped, rewards[stepped])
+        writer.commit(part.start + stepped.nonzero()[0], rewards[stepped])
 
         # Then the first observations of new episodes.
         starting = endings
         if vector.mode is AutoresetMode.NEXT_STEP:
-            starting = np.flatnonzero(resetting).tolist()
+            starting = resetting.nonzero()[0].tolist()
             resetting[:] = ended
         elif endings:
             if not same_step:
