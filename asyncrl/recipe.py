@@ -16,6 +16,8 @@ class EnvRecipe:
     info_keys: tuple[str, ...] = ()
     vector: bool = False
     render: bool = False
+    #: The envs serve the user's own trainer, so what they normalise is the user's business.
+    own_trainer: bool = False
     code: Snapshot = field(default_factory=Snapshot)
     #: Added to each `env_index`, so that runs side by side have distinct ones.
     first_index: int = 0

@@ -109,7 +109,8 @@ class EnvMaker:
     def _wrapped(self, env: Any) -> Any:
         for wrapper, kwargs in self._wrappers:
             env = wrapper(env, **kwargs)
-        refuse_running_statistics(env)
+        if not self.recipe.own_trainer:
+            refuse_running_statistics(env)
         return env
 
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:

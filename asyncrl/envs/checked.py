@@ -28,13 +28,13 @@ _INFOS = (Mapping, type(None))
 class CheckedEnv:
     """The caller makes the env's calls, plain or awaited, and hands over their results."""
 
-    def __init__(self, built: Built, index: int, first_reset: Any) -> None:
+    def __init__(self, built: Built, index: int, first_reset: Any, spaces: Spaces | None = None) -> None:
         self.env, self.built = built.env, built
         self.index, self.indices = index, range(index, index + 1)
         self._limit = built.step_limit
         self.steps = 0
         self.total_reward = 0.0
-        self.spaces: Spaces = describe_env(self.env, *self._unpack_reset(first_reset))
+        self.spaces: Spaces = spaces or describe_env(self.env, *self._unpack_reset(first_reset))
         self.observations = Observations(self.spaces)
         self._write, self._mask_source = self.observations.write, self.spaces.mask
         self._mask_method = mask_method(self.env)

@@ -72,6 +72,11 @@ class LocalEnvs:
         env.check_values(rows, 0)
         return env, rows
 
+    def build(self, index: int) -> Built:
+        """Build an env, and leave its first reset to the caller."""
+        with self.simulators.building(index):
+            return self.adopt(index, self._create(index))
+
     def open_vector(self, envs: range) -> tuple[Vector, Any]:
         """Build and reset a vector env. Returns it with what that reset gave."""
         with self.simulators.building(envs.start):

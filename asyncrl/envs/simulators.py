@@ -31,7 +31,7 @@ class Simulators:
         try:
             yield
         finally:
-            self._owned[index] = system.descendants() - before
+            self._owned.setdefault(index, set()).update(system.descendants() - before)
 
     @contextlib.contextmanager
     def closing(self, index: int) -> Iterator[None]:

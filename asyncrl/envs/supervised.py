@@ -126,6 +126,13 @@ class EnvGroup(EnvProcess[S]):
             self.context.events.warning(replace(fault, episodes_cut=playing))
         return pause_before_retry(self.health.failures_in_a_row(self.envs), self.rules.restart_backoff_s)
 
+    def check_memory(self) -> None:
+        limit = self.context.config.workers.max_memory_mb
+        if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
+            action, detail = f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB"
+            advice = "Look for a leak in the env, or raise workers.max_memory_mb."
+            self.child.dismiss(self.child.attribute(Fault("memory", action, detail, advice=advice)))
+
     def _record(self, fault: Fault, who: str, envs: range, steps: int | None = None) -> None:
         now, events = time.monotonic(), self.context.events
         known_down = self.health.is_down(now, envs.start)

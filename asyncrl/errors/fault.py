@@ -33,6 +33,7 @@ class Phase(IntEnum):
     LOOP = 11
     RENDER = 12
     CLUSTER = 13
+    CALL = 14
 
     @property
     def label(self) -> str:
@@ -40,7 +41,7 @@ class Phase(IntEnum):
 
     @property
     def in_env(self) -> bool:
-        return Phase.BUILD <= self <= Phase.CLOSE
+        return Phase.BUILD <= self <= Phase.CLOSE or self == Phase.CALL
 
 
 _LABELS = {
@@ -58,6 +59,7 @@ _LABELS = {
     Phase.RENDER: "env.render()",
     Phase.LOOP: "its event loop",
     Phase.CLUSTER: "a call to Ray",
+    Phase.CALL: "a call into the env",
 }
 
 

@@ -53,6 +53,8 @@ class Role:
     deadline: Callable[[Phase], Deadline]
     on_slow: Callable[[Fault], None]
     on_notice: Callable[[Any], None]
+    #: Whether it gets a further socket, for traffic that must not wait for the supervisor's loop.
+    direct: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Launched:
     heartbeat: Heartbeat
     channel: socket.socket
     stacks: socket.socket
+    direct: socket.socket | None = None
 
 
 class _Stream(asyncio.Protocol):
@@ -105,6 +108,10 @@ class Child(Executor, Generic[S]):
         self._launched, self._output, self._threads = launched, output, threads
         #: For naming a method in `call`, so that its arguments and its result are type-checked.
         self.service = cast(S, _MethodNames())
+        #: Our end of that further socket, which the role's user must close.
+        self.direct = launched.direct
+        #: Whether a child that is idle within a call only waits for more work, so that no deadline runs.
+        self.may_rest: Callable[[], bool] = lambda: False
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[Fault] = self._loop.create_future()
         self._dismissed: asyncio.Future[Fault] = self._loop.create_future()
@@ -246,7 +253,8 @@ class Child(Executor, Generic[S]):
         while not self._channel.closed.done() and self.process.poll() is None:
             reading = self.heartbeat.read()
             deadline = self.role.deadline(reading.phase)
-            still_s = self.timer.sample(self._loop.time(), reading if self.busy else None)
+            resting = not self.busy or (reading.phase == Phase.IDLE and self.may_rest())
+            still_s = self.timer.sample(self._loop.time(), None if resting else reading)
             if still_s >= deadline.seconds:
                 return self._lose(await self._overdue(*deadline.missed(), final=True))
             if still_s >= deadline.warn_s and warned_of != reading:

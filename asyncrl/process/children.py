@@ -61,7 +61,7 @@ class Children:
         return await asyncio.shield(task)
 
     async def _spawn(self, role: Role) -> Child:
-        launched = await self.blocking(self._launch, role.service)
+        launched = await self.blocking(self._launch, role)
         output = self.outputs[role.name]
         output.begin(f"{role.name}, pid {launched.process.pid}")
         child = Child(role, launched, output, self._threads)
@@ -78,16 +78,16 @@ class Children:
         self.segment.close()
         self._threads.shutdown()
 
-    def _launch(self, service: str) -> Launched:
+    def _launch(self, role: Role) -> Launched:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            (channel, far_channel), (stacks, far_stacks) = (
+            pairs = [
                 (ours.enter_context(near), theirs.enter_context(far))
-                for near, far in (system.socket_pair() for _ in range(2))
-            )
+                for near, far in (system.socket_pair() for _ in range(2 + role.direct))
+            ]
             memory = theirs.enter_context(contextlib.closing(system.Segment.create()))
             memory.resize(heartbeat.SIZE)
             beats = heartbeat.Heartbeat(memory.map())
-            arguments = self._python.calling("asyncrl.process.serve", service, pickle.dumps(memory))
-            process = self._launcher.start(arguments, [far_channel, far_stacks], [memory, self.segment])
+            arguments = self._python.calling("asyncrl.process.serve", role.service, pickle.dumps(memory))
+            process = self._launcher.start(arguments, [far for _, far in pairs], [memory, self.segment])
             ours.pop_all()
-        return Launched(process, beats, channel, stacks)
+        return Launched(process, beats, *(near for near, _ in pairs))

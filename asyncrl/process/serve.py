@@ -21,6 +21,9 @@ from asyncrl.process.heartbeat import INTERRUPT, Heartbeat, Interrupted, Reading
 class Service:
     """What a child offers. The supervisor calls its methods by name."""
 
+    #: The child's end of `Child.direct`, if its role has one.
+    direct: socket.socket
+
     def __init__(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
 
@@ -53,7 +56,7 @@ def _send(message: bytes) -> None:
 
 def main(service_name: str, heartbeat_memory: bytes) -> None:
     global _service, _channel
-    channel, stacks = system.settle()
+    channel, stacks, *direct = system.settle()
     _channel = channel
     for end in (channel, stacks):
         end.setblocking(True)
@@ -63,6 +66,8 @@ def main(service_name: str, heartbeat_memory: bytes) -> None:
     module, _, name = service_name.partition(":")
     gc.disable()  # imports make objects that last, and searching them for cycles takes a fifth of the start-up
     _service = service = getattr(importlib.import_module(module), name)(heartbeat)
+    if direct:
+        service.direct = direct[0]
     gc.freeze()
     gc.enable()
     unframer = Unframer()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 
+from asyncrl.envs.outages import outage_status
 from asyncrl.errors import Fault
 from asyncrl.run.training import Training
-from asyncrl.run.watchdog import outage_status
 from asyncrl.telemetry.status import ENDED, State, Status
 
 

@@ -6,17 +6,18 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from asyncrl.collection.pool import Pool
 from asyncrl.config import Config
 from asyncrl.context import Context
 from asyncrl.envs.health import Outage
+from asyncrl.envs.outages import watch_outages
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.errors.frames import format_stack
 from asyncrl.process.supervised import ChildStatus
 from asyncrl.process.timing import StillTimer
-from asyncrl.telemetry.status import OutageStatus, Stack
-from asyncrl.units import duration, plural
+from asyncrl.telemetry.status import Stack
 
 _TICK_S = 0.25
 
@@ -50,50 +51,10 @@ async def watch_for_stall(
 
 
 async def watch_for_outage(context: Context, pool: Pool, save: Callable[[], Awaitable[object]]) -> None:
-    """Say when envs that worked go down and come back. End the run if it cannot go on without them for too long."""
-    events, timer = context.events, StillTimer()
-    began: float | None = None
-    was_blocked = False
-    while True:
-        await asyncio.sleep(_TICK_S)
-        outage, now = pool.outage(), time.monotonic()
-        if outage is None:
-            if began is not None:
-                events.emit(
-                    "recovered", f"The envs are back after {duration(now - began)}.", down_s=round(now - began, 1)
-                )
-            began, was_blocked = None, False
-            timer.sample(now, None)
-            continue
-        blocked, limit_s = blocks_training(context, pool, outage), context.config.workers.outage_timeout_s
-        if began is None or (blocked and not was_blocked):
-            began, was_blocked = began or now - outage.since_s, blocked
-            meanwhile = f"The run waits up to {duration(limit_s)} for them" if blocked else "The others keep training"
-            message = f"{describe_outage(context, outage)}\n{meanwhile}, and they are tried again and again."
-            events.emit("outage", message, **outage_status(context, outage))
-            if blocked:
-                await save()
-        if timer.sample(now, (blocked and pool.slots.is_open) or None) >= limit_s:
-            outcome = (
-                f"The run gave up because {plural(outage.envs_down, 'env')} stayed down for {duration(outage.since_s)}."
-            )
-            advice = "To wait longer, raise workers.outage_timeout_s."
-            raise RunFailed(replace(outage.cause, outcome=outcome, advice=advice))
+    blocks = partial(blocks_training, context, pool)
+    await watch_outages(context, pool.outage, blocks, lambda: pool.slots.is_open, save)
 
 
 def blocks_training(context: Context, pool: Pool, outage: Outage | None) -> bool:
     in_step = pool.plan.value is not None and pool.plan.value.in_step
     return outage is not None and (in_step or outage.envs_down >= context.config.env.count)
-
-
-def outage_status(context: Context, outage: Outage) -> OutageStatus:
-    cause = context.events.redact(outage.cause.message)
-    return {"since_s": round(outage.since_s, 1), "envs_down": outage.envs_down, "cause": cause}
-
-
-def describe_outage(context: Context, outage: Outage) -> str:
-    status, since = (
-        outage_status(context, outage),
-        time.strftime("%H:%M:%S", time.localtime(time.time() - outage.since_s)),
-    )
-    return f"{outage.envs_down} of {context.config.env.count} envs are down since {since}. {status['cause']}"

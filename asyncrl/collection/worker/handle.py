@@ -76,13 +76,6 @@ class WorkerHandle(EnvGroup["Worker"]):
         if self.child:
             self.child.dismiss(Fault("requested", "was replaced on request"))
 
-    def check_memory(self) -> None:
-        limit = self.context.config.workers.max_memory_mb
-        if self.child and limit and (self.memory_mb or 0) > limit and self.state in ("waiting", "collecting"):
-            action, detail = f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB"
-            advice = "Look for a leak in the env, or raise workers.max_memory_mb."
-            self.child.dismiss(self.child.attribute(Fault("memory", action, detail, advice=advice)))
-
     def explain(self, fault: Fault) -> Fault:
         started, wanted = self._pool.most_envs_alive, self.context.config.env.count
         if self.ready.is_set() or not 0 < started < wanted:
