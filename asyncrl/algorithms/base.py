@@ -104,7 +104,7 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         warnings = []
         for guard in self._guards:
             if outlier := guard.take_outlier():
-                step = self._steps_seen - int(guard.clock) + outlier.time
+                step = self._steps_seen - guard.clock + outlier.time
                 field = guard.field if len(guard.usual) == 1 else f"{guard.field}[{outlier.element}]"
                 warning = Fault(
                     "bad_data",

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.algorithms.estimators import discounted_sums
 from asyncrl.models.normalizer import RunningMoments
-from asyncrl.models.outliers import LARGEST, Clipper
-from asyncrl.models.tensors import widened
+from asyncrl.models.outliers import LARGEST, Clipper, largest_size
+from asyncrl.models.tensors import to_tensor
 from asyncrl.rollout import Rollout
+from asyncrl.rollout.data import Array
 
 #: In usual sizes: the most that one reward counts for in the statistics.
 _MOST_COUNTED = 10
@@ -52,10 +53,11 @@ class RewardScaler(nn.Module):
         """Take a batch into the statistics. The batch keeps its unscaled rewards, which a memory may be fed."""
         if not self._enabled:
             return
-        largest, most = float(rollout.rewards.abs().max()), _MOST_COUNTED * float(self.guard.usual)
+        largest, most = largest_size(rollout.rewards), _MOST_COUNTED * float(self.guard.usual)
         if 0 < most < largest:
             rollout, largest = replace(rollout, rewards=rollout.rewards.clamp(-most, most)), most
-        self.moments.update(self.running_returns(rollout).view(-1, 1).clamp_(-LARGEST, LARGEST))
+        returns = self.running_returns(rollout).clip(-LARGEST, LARGEST)
+        self.moments.update(to_tensor(returns.reshape(-1, 1), self.largest.device))
         self.largest.clamp_(min=largest)
 
     def forward(self, rewards: Tensor) -> Tensor:
@@ -65,12 +67,19 @@ class RewardScaler(nn.Module):
         spread = torch.hypot(self.moments.spread, self.moments.mean / 100)
         return rewards / torch.maximum(spread, self.largest / 10).clamp(min=1e-36)
 
-    def running_returns(self, rollout: Rollout[Tensor]) -> Tensor:
-        """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]"""
-        goes_on = ~(rollout.terminated | rollout.truncated)
-        decay = self._gamma * widened(torch.cat([torch.ones_like(goes_on[:1]), goes_on[:-1]]))
-        returns = discounted_sums(widened(rollout.rewards).flip(0), decay.flip(0)).flip(0)
-        reach = decay.cumprod(0)
+    def running_returns(self, rollout: Rollout[Tensor]) -> Array:
+        """G[t] = r[t] + gamma * G[t - 1] within an episode, continued from the stream's last column. [T, B]
+
+        It uses NumPy, which has float64 on every machine and takes half of torch's time at these sizes.
+        """
+        goes_on = ~(rollout.terminated | rollout.truncated).cpu().numpy()
+        returns: Array = rollout.rewards.cpu().numpy().astype(np.float64)
+        reach = np.full_like(returns, self._gamma)
+        reach[1:] *= goes_on[:-1]
+        # Each round doubles how far back a row has summed. `reach` is the discount over that span.
+        for span in (1 << k for k in range((len(returns) - 1).bit_length())):
+            returns[span:] += reach[span:] * returns[:-span]
+            reach[span:] = reach[span:] * reach[:-span]
         # One by one, because a batch may hold two successive columns of one env.
         ends = zip((returns[-1] * goes_on[-1]).tolist(), (reach[-1] * goes_on[-1]).tolist(), strict=True)
         carried = []
@@ -80,4 +89,5 @@ class RewardScaler(nn.Module):
             known, before = self._carried.get(env, (None, 0.0))
             carried.append(before if known == incarnation else 0.0)
             self._carried[env] = (incarnation, own + kept * carried[-1])
-        return returns + reach * returns.new_tensor(carried)
+        returns += reach * carried
+        return returns

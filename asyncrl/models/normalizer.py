@@ -91,7 +91,7 @@ class Standardizer(RunningMoments):
             self.guard.count(sizes, limit)
             deviations = deviations.where(deviations.abs() <= self._limit(), 0)
         self._merge_ordinary(deviations)
-        self.guard.clock.add_(values.shape[0] * values.shape[1])
+        self.guard.clock += values.shape[0] * values.shape[1]
 
     def _from_origin(self, x: Tensor) -> Tensor:
         if self._wide:

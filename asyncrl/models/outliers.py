@@ -37,7 +37,6 @@ class Guard(nn.Module):
     """
 
     usual: Tensor
-    clock: Tensor
     empty_at: Tensor
     burst_until: Tensor
     largest: Tensor
@@ -46,10 +45,11 @@ class Guard(nn.Module):
         super().__init__()
         self.field = field
         self.register_buffer("usual", torch.zeros(size))
-        self.register_buffer("clock", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("empty_at", torch.zeros(size, dtype=torch.int64))
-        self.register_buffer("burst_until", torch.zeros(size, dtype=torch.int64))
-        self.register_buffer("largest", torch.zeros(_WITNESSES, size))
+        #: Steps seen by this process. The evidence that is timed by it is not saved, which keeps updates cheap.
+        self.clock = 0
+        self.register_buffer("empty_at", torch.zeros(size, dtype=torch.int64), persistent=False)
+        self.register_buffer("burst_until", torch.zeros(size, dtype=torch.int64), persistent=False)
+        self.register_buffer("largest", torch.zeros(_WITNESSES, size), persistent=False)
         self._suspect: Outlier | None = None
         self._report_at, self._reported = 0, False
 
@@ -76,7 +76,7 @@ class Guard(nn.Module):
         step, element = divmod(int(scores.argmax()), scores.shape[2])
         t, b = divmod(step, scores.shape[1])
         value = max(values[t, b, :, element].tolist(), key=abs)
-        return Outlier(int(envs[b]), element, value, float(sizes[t, b, element]), int(self.clock) + step)
+        return Outlier(int(envs[b]), element, value, float(sizes[t, b, element]), self.clock + step)
 
     def look_for_outlier(self, values: Tensor, sizes: Tensor, envs: Tensor, limit: Tensor) -> None:
         """An element that has never varied has no size to go by, and so no outliers."""
@@ -92,7 +92,7 @@ class Guard(nn.Module):
     def take_outlier(self) -> Outlier | None:
         """The one outlier that the user should hear of, when its time has come."""
         outlier = self._suspect
-        if outlier is None or int(self.clock) < self._report_at:
+        if outlier is None or self.clock < self._report_at:
             return None
         self._suspect = None
         self._reported = outlier.size > WILD * float(self.usual[outlier.element])
@@ -135,9 +135,9 @@ class Clipper(Guard):
 
     def observe(self, values: Tensor, envs: Tensor) -> bool:
         """Take in a batch [T, B, N, 1], and return whether all of it is ordinary."""
-        ordinary = float(values.float().abs().max()) <= ORDINARY * float(self.usual)
+        known = float(self.usual)
+        ordinary = largest_size(values) <= ORDINARY * known
         if not self.confirmed:
-            known = float(self.usual)
             self._estimate(values, envs)
             ordinary = ordinary and known == float(self.usual)
         if not ordinary:
@@ -150,6 +150,11 @@ class Clipper(Guard):
 
     def _set_bound(self) -> None:
         self.bound.fill_(min(WILD * float(self.usual), LARGEST))
+
+
+def largest_size(values: Tensor) -> float:
+    least, most = values.aminmax()
+    return max(-float(least), float(most))
 
 
 def typical_size(sizes: Tensor) -> Tensor:
