@@ -101,12 +101,23 @@ MISDEEDS = {
     "rude": be_rude,
     "leak": lambda: kept.append(b"x" * (400 << 20)),
 }
+
+
+def observing(change):
+    """A step with such an observation is never a terminated one, which may have any."""
+
+    def spoil(obs, *rest):
+        return (change(obs), *rest) if len(rest) == 1 else (change(obs), rest[0], False, *rest[2:])
+
+    return spoil
+
+
 SPOILERS = {
-    "nan": lambda obs, *rest: (np.where(np.arange(7) == 5, np.nan, obs).astype("f"), *rest),
-    "inf-at-end": lambda obs, reward, *rest: (obs + np.inf, reward, True, False, {}),
+    "nan": observing(lambda obs: np.where(np.arange(7) == 5, np.nan, obs).astype("f")),
+    "inf-at-end": lambda obs, reward, *rest: (obs + np.inf, reward, False, True, {}),
     "inf-reward": lambda obs, reward, *rest: (obs, float("inf"), *rest),
-    "shape": lambda obs, *rest: (obs[:1], *rest),
-    "none": lambda obs, *rest: (None, *rest),
+    "shape": observing(lambda obs: obs[:1]),
+    "none": observing(lambda obs: None),
     "four": lambda obs, reward, terminated, truncated, info: (obs, reward, terminated, info),
 }
 

@@ -119,7 +119,7 @@ def test_ordinary_liberties_are_accepted():
     ("obs", "rest", "expected"),
     [
         ({"arm": {"angle": 0.5}}, (), "observation['arm']['angle'] has shape (), expected (2,)"),
-        ({"arm": {"angle": [[0, 0]]}}, (), "has shape (1, 2), expected (2,)"),
+        ({"arm": {"angle": [[0, 0], [0, 0]]}}, (), "has shape (2, 2), expected (2,)"),
         ({"arm": {"angle": [0, None]}}, (), "is [0, None], expected numbers"),
         ({"arm": {"angle": ["0", "1"]}}, (), "expected numbers"),
         ({"arm": {"angle": [0, 1e300]}}, (), "observation['arm']['angle'][1] is inf"),
@@ -131,9 +131,10 @@ def test_ordinary_liberties_are_accepted():
         ({}, (None, False), "reward is None"),
         ({}, (np.ones(2), False), "expected one number"),
         ({}, (1e39, False), "reward is 1e+39"),
-        ({}, (0.0, None), "terminated is None"),
+        ({}, (0.0, "no"), "terminated is 'no'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_wrong_data_is_named(obs, rest, expected):
     env, rows = checked(NESTED)
     with pytest.raises(BadData) as caught:
@@ -144,7 +145,7 @@ def test_wrong_data_is_named(obs, rest, expected):
 
 @pytest.mark.parametrize(
     ("mask", "expected"),
-    [([1, 0], "has 2 entries, expected 5"), (([0, 0], [1, 1, 1]), "allows no action"), ([0.5] * 5, "0 and 1")],
+    [([1, 0], "has 2 entries, expected 5"), (([0, 0], [0, 0, 0]), "allows no action"), ([0.5] * 5, "0 and 1")],
 )
 def test_wrong_masks_are_named(mask, expected):
     env, rows = checked(BOX, spaces.MultiDiscrete([2, 3]), {"action_mask": None})

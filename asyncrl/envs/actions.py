@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,19 +17,40 @@ _WIDEST_RANGE = 1e9
 
 
 class ActionDecoder:
-    """Turns raw samples [B, A] into B actions. They share no memory with the samples, so an env may change them."""
+    """Turns raw samples [B, A] into B actions. They share no memory with the samples, so an env may change them.
+
+    Each has the type that the space's `sample()` has.
+    """
 
     def __init__(self, spaces: Spaces) -> None:
         self._tree, self._continuous = spaces.action, spaces.continuous
         self._nested = "items" in spaces.action.description
         self._parts = [(_numbers if x.kind == "Box" else _choices)(x, columns) for x, columns in raw_columns(spaces)]
 
-    def __call__(self, raw: Array) -> list[Any]:
+    def __call__(self, raw: Array) -> Sequence[Any]:
         if self._continuous and not math.isfinite(np.vdot(raw, raw)):
             raise BadPolicy("the model gave a NaN or an infinity for an observation that was finite")
         if not self._nested:
-            return self._parts[0](raw)
+            return self._parts[0](raw)  # type: ignore[no-any-return]
         return [self._tree.assemble(values) for values in zip(*(part(raw) for part in self._parts), strict=True)]
+
+
+class _Choice(int):
+    """An int, which JSON takes, with the methods of the NumPy integer that an env may expect, such as `item`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(np.int64(self), name)
+
+
+def with_python_ints(action: Any) -> Any:
+    """An action as a loaded policy returns it."""
+    if isinstance(action, dict):
+        return {key: with_python_ints(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(with_python_ints, action))
+    return _Choice(action) if isinstance(action, np.integer) else action
 
 
 def random_raw_action(spaces: Spaces, mask: Array | None, random: np.random.Generator) -> Array:
@@ -66,10 +87,12 @@ def box_mapping(leaf: Leaf) -> list[Array]:
     return [part.astype(np.float32 if leaf.dtype == np.float32 else np.float64) for part in (low, high, scale, centre)]
 
 
-def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], list[Any]]:
+def _choices(leaf: Leaf, columns: slice) -> Callable[[Array], Any]:
     if leaf.kind == "Discrete":
-        start = int(leaf.low)
-        return lambda raw: (raw[:, columns.start].astype(np.int64) + start).tolist()
+        start, column, dtype = int(leaf.low), columns.start, leaf.dtype
+        if not start:
+            return lambda raw: raw[:, column].astype(dtype)
+        return lambda raw: (raw[:, column].astype(np.int64) + start).astype(dtype)
     return lambda raw: list((raw[:, columns].astype(np.int64).reshape(-1, *leaf.shape) + leaf.low).astype(leaf.dtype))
 
 

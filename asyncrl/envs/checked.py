@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from asyncrl.envs.build import OLD_API, Built
-from asyncrl.envs.describe import describe_env, mask_method
-from asyncrl.envs.layers import definition
+from asyncrl.envs.describe import describe_env
+from asyncrl.envs.layers import definition, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.values import as_flag, as_info, as_number, is_empty
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.data import Array
 
 _SCALARS = (float, int, np.floating, np.integer)
-_FLAGS = (bool, np.bool_)
 _PAIRS = (tuple, list)
-_INFOS = (Mapping, type(None))
 
 
 class CheckedEnv:
@@ -37,7 +36,7 @@ class CheckedEnv:
         self.spaces: Spaces = spaces or describe_env(self.env, *self._unpack_reset(first_reset))
         self.observations = Observations(self.spaces)
         self._write, self._mask_source = self.observations.write, self.spaces.mask
-        self._mask_method = mask_method(self.env)
+        self._mask_method = mask_reader(self.env) if self._mask_source == "method" else None
 
     def accept_reset(self, result: Any, rows: list[Array], i: int) -> None:
         self.steps, self.total_reward = 0, 0.0
@@ -55,23 +54,26 @@ class CheckedEnv:
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
-            fix = "Declare it `async def`." if inspect.isawaitable(result) else OLD_API
-            self.refuse(f"step() returned {_brief(result)}, expected 5 values. {fix}")
+            self.refuse(f"step() returned {_brief(result)}, expected 5 values.{_advice_on_step(result)}")
         try:
             if type(reward) is not float:
-                reward = float(reward) if isinstance(reward, _SCALARS) else _number(reward, "reward")
+                reward = float(reward) if isinstance(reward, _SCALARS) else as_number(reward, "reward")
             if not -LARGEST <= reward <= LARGEST:
                 raise BadData(f"reward is {str(reward).replace('nan', 'NaN')}")
             if terminated is not False or truncated is not False:
-                terminated = _flag(terminated, "terminated")
-                truncated = _flag(truncated, "truncated") and not terminated
+                terminated = as_flag(terminated, "terminated")
+                truncated = as_flag(truncated, "truncated") and not terminated
             if self.steps == self._limit:
                 truncated = not terminated
-            self._write(obs, rows, i)
-            if self._mask_source:
-                final = terminated or truncated
-                self.observations.write_mask(self._mask(obs, info, final), rows, i, final=final)
-            elif info and type(info) is dict and "action_mask" in info and self.spaces.choices:
+            if type(info) is not dict:
+                info = as_info(info)
+            if terminated:
+                self._accept_terminal(obs, info, rows, i)
+            else:
+                self._write(obs, rows, i)
+                if self._mask_source:
+                    self.observations.write_mask(self._mask(obs, info, truncated), rows, i, final=truncated)
+            if info and not self._mask_source and "action_mask" in info and self.spaces.choices:
                 raise BadData("info has an action_mask, but reset() gave none. Return it from reset() as well")
         except BadData as error:
             self.refuse(str(error))
@@ -95,21 +97,37 @@ class CheckedEnv:
         raise self.bad_data(problem) from None
 
     def bad_data(self, problem: str) -> BadData:
-        method = "step" if self.steps else "reset"
         moment = f"at step {self.steps} of its episode" if self.steps else "at reset (step 0)"
-        return BadData(f"{moment}, {problem}", definition(self.env, method))
+        methods = ["step" if self.steps else "reset"]
+        if problem.startswith(("observation", "reward")):  # what an ObservationWrapper or a RewardWrapper defines
+            methods.insert(0, "reward" if problem.startswith("reward") else "observation")
+        elif problem.startswith("the action mask"):
+            methods.insert(0, "action_masks" if self._mask_method else "observation")
+        return BadData(f"{moment}, {problem}", definition(self.env, *methods))
+
+    def _accept_terminal(self, obs: Any, info: Any, rows: list[Array], i: int) -> None:
+        self.observations.write_terminal(obs, rows, i)
+        if self._mask_source:
+            try:
+                self.observations.write_mask(self._mask(obs, info, True), rows, i, final=True)
+            except BadData:
+                rows[-1][i] = True
 
     def _unpack_reset(self, result: Any) -> tuple[Any, Any]:
-        if not isinstance(result, _PAIRS) or len(result) != 2 or not isinstance(result[1], _INFOS):
-            self.refuse(f"reset() returned {_brief(result)}, expected (observation, info). {OLD_API}")
-        return result[0], result[1]
+        is_pair = isinstance(result, _PAIRS) and len(result) == 2
+        if is_pair and type(result[1]) is dict:
+            return result[0], result[1]
+        if not is_pair or not (isinstance(result[1], Mapping) or is_empty(result[1])):
+            advice = "" if result is None else f" {OLD_API}"
+            self.refuse(f"reset() returned {_brief(result)}, expected (observation, info).{advice}")
+        return result[0], as_info(result[1])
 
     def _mask(self, obs: Any, info: Any, final: bool) -> Any:
-        if self._mask_source == "method":
+        if self._mask_method:
             return self._mask_method()
         try:
             return (info if self._mask_source == "info" else obs)["action_mask"]
-        except (KeyError, TypeError):
+        except (LookupError, TypeError):
             if final:  # an env has no reason to mask the actions after its last step
                 return np.ones(sum(self.spaces.choices), bool)
             raise BadData(f"{self._mask_source}['action_mask'] is missing") from None
@@ -120,24 +138,16 @@ def info_values(info: Any, keys: tuple[str, ...]) -> list[float]:
     values = [math.nan] * len(keys)
     for i, key in enumerate(keys):
         with contextlib.suppress(BadData, LookupError, TypeError):
-            values[i] = _number(info[key], key)
+            values[i] = as_number(info[key], key)
     return values
 
 
-def _number(value: Any, name: str) -> float:
-    if not isinstance(value, str | bytes | complex):
-        with contextlib.suppress(TypeError, ValueError):
-            return float(np.asarray(value).item())
-    raise BadData(f"{name} is {reprlib.repr(value)}, expected one number")
-
-
-def _flag(value: Any, name: str) -> bool:
-    if isinstance(value, _FLAGS):
-        return bool(value)
-    with contextlib.suppress(BadData):
-        if (number := _number(value, name)) in (0, 1):
-            return bool(number)
-    raise BadData(f"{name} is {reprlib.repr(value)}, expected True or False")
+def _advice_on_step(result: Any) -> str:
+    if inspect.isawaitable(result):
+        return " Declare it `async def`."
+    if isinstance(result, _PAIRS) and len(result) == 4:
+        return f" {OLD_API}"
+    return " They are observation, reward, terminated, truncated and info."
 
 
 def _brief(result: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
+from asyncrl.envs.layers import mask_reader
 from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Description, Spaces, Tree, compact
 from asyncrl.errors import ConfigError
 
@@ -29,22 +30,19 @@ def describe_env(env: Any, obs: Any, info: Any) -> Spaces:
         description["mask"] = "info"
     elif isinstance(obs, Mapping) and "action_mask" in obs:
         description["mask"] = "observation"
-    elif mask_method(env):
+    elif mask_reader(env):
         description["mask"] = "method"
     return Spaces(description)
-
-
-def mask_method(env: Any) -> Any:
-    """The `action_masks` method of the env, or of one inside its wrappers."""
-    wrapped = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks")
-    return env.get_wrapper_attr("action_masks") if wrapped else getattr(env, "action_masks", None)
 
 
 def describe(space: Any, name: str) -> Description:
     if isinstance(space, gym.Dict):
         # Sorted, so that envs and checkpoints agree on the leaves whatever order the keys were written in.
         items = sorted(space.spaces.items(), key=lambda item: str(item[0]))
-        return {"kind": "Dict", "items": [[key, describe(part, f"{name}[{key!r}]")] for key, part in items]}
+        described = {"kind": "Dict", "items": [[key, describe(part, f"{name}[{key!r}]")] for key, part in items]}
+        # An env may go through an action's values in the order of its space.
+        reordered = name.startswith("action") and list(space.spaces) != [key for key, _ in items]
+        return {**described, "order": list(space.spaces)} if reordered else described
     if isinstance(space, gym.Tuple):
         return {"kind": "Tuple", "items": [[i, describe(part, f"{name}[{i}]")] for i, part in enumerate(space.spaces)]}
     if isinstance(space, gym.Box):

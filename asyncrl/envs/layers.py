@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -10,6 +12,7 @@ from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from asyncrl.errors import ConfigError
+from asyncrl.errors.frames import is_users_file
 
 ONE_OBJECT = (
     "The env's factory gave the same env object twice, so several envs would step one state. Build a new env in each "
@@ -43,16 +46,38 @@ def has_time_limit(env: Any) -> bool:
     return any(isinstance(layer, wrappers.TimeLimit) for layer in found) or hasattr(found[-1], "ale")
 
 
-def definition(env: Any, method: str) -> str:
-    """The `file:line` of the outermost such method that is not one of Gymnasium's wrappers."""
-    *outer, inner = layers(env)
-    owner = next((w for w in outer if not getattr(w, method).__module__.startswith("gymnasium.")), inner)
-    return place_of(getattr(owner, method))
+def mask_reader(env: Any) -> Callable[[], Any] | None:
+    """A call that gives the outermost `action_masks`, which is a method, a property or an attribute."""
+    for layer in layers(env):
+        found = getattr(layer, "action_masks", None)
+        if callable(found):
+            return found  # type: ignore[no-any-return]
+        if isinstance(found, Sized):
+            return partial(getattr, layer, "action_masks")
+    return None
+
+
+def definition(env: Any, *methods: str) -> str:
+    """The `file:line` of the outermost of these methods that the user wrote, or else of the innermost env's."""
+    places = [place for layer in layers(env) for function in _code_for(layer, methods) if (place := place_of(function))]
+    return next(filter(is_users_file, places), places[-1] if places else "")
 
 
 def place_of(function: Any) -> str:
+    function = function.fget if isinstance(function, property) else getattr(function, "func", function)
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _code_for(layer: Any, methods: tuple[str, ...]) -> Iterator[Any]:
+    for name in methods:
+        method = inspect.getattr_static(layer, name, None)
+        if place_of(method) and isinstance(layer, gymnasium.Wrapper) and name not in ("step", "reset"):
+            yield method
+            # A library's wrapper, such as TransformObservation, does its work with a function that it was given.
+            yield from filter(inspect.isfunction, vars(layer).values())
+        elif name in ("step", "reset", "action_masks"):
+            yield method
 
 
 def refuse_running_statistics(env: Any) -> None:

@@ -83,7 +83,7 @@ class LocalEnvs:
             vector: Vector = self.call(Phase.BUILD, -1, self.maker.create_vector, envs.start, len(envs))
             self._keep(envs.start, vector.env, len(envs))
             # Halved: the envs count up from their seed, and some take no more than 31 bits.
-            return vector, self.call(Phase.RESET, -1, vector.env.reset, seed=self.seed_for(envs.start) // 2)
+            return vector, self.call(Phase.RESET, -1, vector.reset, seed=self.seed_for(envs.start) // 2)
 
     def adopt(self, index: int, env: Any) -> Built:
         """Take charge of what the maker created."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import reprlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Leaf, Spaces
+from asyncrl.envs.values import as_numbers, as_shaped
 from asyncrl.errors import BadData
 from asyncrl.rollout.data import Array
 
@@ -25,6 +27,7 @@ class Observations:
     """`write` checks structure, shape and type. Values are checked by `first_non_finite`, for many rows at once."""
 
     def __init__(self, spaces: Spaces) -> None:
+        self._tree, self._choices = spaces.observation, spaces.choices
         leaves = spaces.observation.leaves
         self._floats = [(k, leaf) for k, leaf in enumerate(leaves) if leaf.dtype.kind == "f"]
         self._group_starts = np.cumsum([0, *spaces.choices[:-1]])
@@ -37,31 +40,50 @@ class Observations:
 
         self.write: Write = write_tree if "items" in spaces.observation.description else writers[0]
 
-    def write_all(self, batch: Any, rows: list[Array]) -> None:
-        """Every row at once, from a vector env."""
-        for (leaf, write), into in zip(self._writers, rows, strict=False):
-            values = _descend(batch, leaf)
-            if leaf.kind == "Box" and getattr(values, "shape", None) == into.shape and values.dtype == into.dtype:
-                into[:] = values
-            elif not hasattr(values, "__len__") or len(values) != len(into):
-                raise BadData(f"{leaf.name} is {reprlib.repr(values)}, expected {len(into)} rows")
-            else:
-                for i, value in enumerate(values):
-                    write(value, rows, i)
+    def write_terminal(self, obs: Any, rows: list[Array], i: int) -> None:
+        """Nothing is learned from what follows a terminated step. If that is invalid, the row keeps what it held."""
+        before = [leaf[i].copy() for leaf in rows]
+        try:
+            self.write(obs, rows, i)
+            if not self.first_non_finite([leaf[i : i + 1] for leaf in rows]):
+                return
+        except BadData:
+            pass
+        for leaf, value in zip(rows, before, strict=True):
+            leaf[i] = value
+
+    def write_all(self, batch: Any, rows: list[Array], terminated: Array | None = None) -> None:
+        """Every row at once, from a vector env. Those that have `terminated` are as for `write_terminal`."""
+        if terminated is None or not terminated.any():
+            return self._write_batch(batch, rows)
+        before = [leaf[terminated] for leaf in rows]
+        with contextlib.suppress(BadData):
+            self._write_batch(batch, rows)
+            if not self.first_non_finite(rows):
+                return None
+        for leaf, values in zip(rows, before, strict=True):
+            leaf[terminated] = values
+        columns = [_rows_in(batch, leaf, len(terminated)) for leaf, _ in self._writers]
+        for i, parts in enumerate(zip(*columns, strict=True)):
+            (self.write_terminal if terminated[i] else self.write)(self._tree.assemble(parts), rows, i)
+        return None
 
     def write_mask(self, mask: Any, rows: list[Array], i: int, *, final: bool = False) -> None:
-        """A mask is flat, or has one part for each choice. After an episode's last step it may allow nothing."""
+        """A mask is flat, or has one part for each choice. After an episode's last step it may allow nothing.
+
+        A choice that has no allowed value, beside others that have, plays no part in this step and is left free.
+        """
         row = rows[-1][i]
-        flat = _numeric(np.concatenate(_flat_parts(mask)) if mask is not None else None, "the action mask")
+        flat = mask if type(mask) is np.ndarray and mask.ndim == 1 and mask.dtype.kind in "biuf" else _flattened(mask)
         if flat.shape != row.shape:
             raise BadData(f"the action mask has {flat.size} entries, expected {row.size}")
         row[:] = flat
         if flat.dtype.kind != "b" and (row != flat).any():
             raise BadData(f"the action mask holds values other than 0 and 1: {reprlib.repr(flat.tolist())}")
-        if not np.logical_or.reduceat(row, self._group_starts).all():
-            if not final:
+        if not (allows := np.logical_or.reduceat(row, self._group_starts)).all():
+            if not final and not allows.any():
                 raise BadData("the action mask allows no action")
-            row[:] = True
+            row |= (~allows).repeat(self._choices)
 
     def first_non_finite(self, rows: list[Array]) -> tuple[int, str] | None:
         """The first row with a NaN or an infinity, and what is wrong with it."""
@@ -78,6 +100,24 @@ class Observations:
                 return i, f"{leaf.name}{place or ''} is {str(value).replace('nan', 'NaN')}{beyond}"
         return None
 
+    def _write_batch(self, batch: Any, rows: list[Array]) -> None:
+        for (leaf, write), into in zip(self._writers, rows, strict=False):
+            values = _descend(batch, leaf)
+            if (
+                leaf.kind == "Box"
+                and type(values) is np.ndarray
+                and (values.shape, values.dtype) == (into.shape, into.dtype)
+            ):
+                into[:] = values
+                continue
+            values = _rows_in(batch, leaf, len(into))
+            if leaf.kind != "Text":
+                with contextlib.suppress(BadData):  # the rows may differ in form, and a refusal is about one of them
+                    into[:] = _conform(values, leaf, into.shape)
+                    continue
+            for i, value in enumerate(values):
+                write(value, rows, i)
+
 
 def _writer(leaf: Leaf, k: int) -> Write:
     shape, dtype, ndarray = leaf.shape, leaf.dtype, np.ndarray
@@ -86,17 +126,17 @@ def _writer(leaf: Leaf, k: int) -> Write:
 
     def write_box(value: Any, rows: list[Array], i: int) -> None:
         if type(value) is not ndarray or value.shape != shape or (value.dtype is not dtype and value.dtype is not also):
-            value = _conform(value, leaf)
+            value = _conform(value, leaf, shape)
         rows[k][i] = value
 
     def write_choices(value: Any, rows: list[Array], i: int) -> None:
         if not isinstance(value, _WHOLE) or shape or not low <= value <= high:
-            value = _conform(value, leaf)
-            if ((value < leaf.low) | (value > leaf.high)).any():
-                raise BadData(f"{leaf.name} is {value}, expected {leaf.summary(bounds=True)}")
+            value = _conform(value, leaf, shape)
         rows[k][i] = value
 
     def write_text(value: Any, rows: list[Array], i: int) -> None:
+        if isinstance(value, list | tuple | np.ndarray) and (held := np.array(value, object)).size == 1:
+            value = held.item()
         if not isinstance(value, str):
             raise BadData(f"{leaf.name} is {reprlib.repr(value)}, expected text")
         rows[k][i] = _word_codes(value)
@@ -114,33 +154,46 @@ def _descend(obs: Any, leaf: Leaf) -> Any:
     return obs
 
 
-def _conform(value: Any, leaf: Leaf) -> Array:
-    array = _numeric(value, leaf.name)
-    if array.shape != leaf.shape:
-        raise BadData(f"{leaf.name} has shape {array.shape}, expected {leaf.shape}")
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = array.astype(leaf.dtype)
-    if leaf.dtype.kind != "f" and (lost := cast != array).any():
-        raise BadData(f"{leaf.name} has dtype {array.dtype}, expected {leaf.dtype}, which cannot hold {array[lost][0]}")
-    return cast
+def _rows_in(batch: Any, leaf: Leaf, count: int) -> Any:
+    values = _descend(batch, leaf)
+    if (
+        isinstance(values, Mapping)
+        or not isinstance(values, Sized)
+        or getattr(values, "ndim", 1) == 0
+        or len(values) != count
+    ):
+        raise BadData(f"{leaf.name} is {reprlib.repr(values)}, expected {count} rows")
+    return values
 
 
-def _numeric(value: Any, name: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        array = np.empty(0, object)
-    if array.dtype.kind not in "biuf":
-        raise BadData(f"{name} is {reprlib.repr(value)}, expected numbers")
+def _conform(value: Any, leaf: Leaf, shape: tuple[int, ...]) -> Array:
+    """An array that the leaf can hold. A float that is too large becomes infinite, and is refused with the others."""
+    array, dtype = as_shaped(value, shape, leaf.name), leaf.dtype
+    if dtype.kind != "f" and array.dtype != dtype:
+        with np.errstate(invalid="ignore", over="ignore"):
+            lost = array.astype(dtype) != array
+        if lost.any():
+            raise BadData(f"{leaf.name} has dtype {array.dtype}, expected {dtype}, which cannot hold {array[lost][0]}")
+    if leaf.kind != "Box":
+        inside = (
+            ((leaf.low <= array) & (array <= leaf.high)).all()
+            if shape
+            else leaf.low.item() <= array.item() <= leaf.high.item()
+        )
+        if not inside:
+            raise BadData(f"{leaf.name} is {array}, expected {leaf.summary(bounds=True)}")
     return array
 
 
-def _flat_parts(mask: Any) -> list[Array]:
-    if isinstance(mask, dict):
-        mask = [mask[key] for key in sorted(mask, key=str) if mask[key] is not None]
-    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
-        return [flat for part in mask if part is not None for flat in _flat_parts(part)]
-    return [np.ravel(mask)]
+def _flattened(mask: Any) -> Array:
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask, key=str)]
+    if isinstance(mask, np.ndarray) and mask.dtype.kind == "O":
+        mask = mask.tolist()
+    in_parts = isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0])
+    if in_parts and (parts := [_flattened(part) for part in mask if part is not None]):
+        return np.concatenate(parts)
+    return as_numbers(mask, "the action mask").ravel()
 
 
 @lru_cache(maxsize=4096)

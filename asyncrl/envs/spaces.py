@@ -111,7 +111,8 @@ def _leaves(node: Description, name: str, path: tuple[Any, ...]) -> Iterator[Lea
 
 def _assemble(node: Description, values: Iterator[Any]) -> Any:
     if node["kind"] == "Dict":
-        return {key: _assemble(child, values) for key, child in node["items"]}
+        parts = {key: _assemble(child, values) for key, child in node["items"]}
+        return {key: parts[key] for key in node["order"]} if "order" in node else parts
     if node["kind"] == "Tuple":
         return tuple(_assemble(child, values) for _, child in node["items"])
     return next(values)

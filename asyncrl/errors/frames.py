@@ -19,6 +19,8 @@ _GLUE = re.compile(
     r"|[/\\]gymnasium[/\\](core|wrappers[/\\]common|envs[/\\]registration|utils[/\\]passive_env_checker)\.py"
     r"|[/\\]torch[/\\]nn[/\\]modules[/\\](module|container)\.py"
 )
+#: What these raise is about the env that they were given or asked for.
+_REFUSING_GLUE = re.compile(r"[/\\]gymnasium[/\\]|^<frozen importlib")
 _LIBRARIES = tuple(os.path.normcase(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 #: faulthandler escapes all but printable ASCII, and leaves a backslash as it is.
@@ -35,7 +37,12 @@ def describe_exception(error: BaseException) -> tuple[str, str, str]:
     if any(_foreign(link.stack) for link in chain):
         for link in chain:
             link.stack = _foreign(link.stack)
+    elif top.stack and _REFUSING_GLUE.search(top.stack[-1].filename):
+        for link in chain:
+            link.stack = StackSummary()
     where = next((place for link in chain if (place := _where(link.stack))), "")
+    if isinstance(error, SyntaxError) and (error.filename or "").endswith(".py"):
+        where = f"{error.filename}:{error.lineno}"
     return _shorten("".join(top.format_exception_only()).strip()), where, _shorten("".join(top.format()))
 
 
@@ -51,9 +58,13 @@ def describe_dump(dump: str) -> tuple[str, str]:
     *others, main = threads  # faulthandler lists the newest thread first
     text = _STACK_HEADING + "".join((_foreign(main) or StackSummary.from_list(main[-2:])).format())
     for frames in others:
-        if any(_is_users(frame) for frame in _foreign(frames)):
+        if any(is_users_file(frame.filename) for frame in _foreign(frames)):
             text += "Another thread:\n" + "".join(_foreign(frames).format())
     return _where(_foreign(main)), _shorten(text)
+
+
+def is_users_file(path: str) -> bool:
+    return not os.path.normcase(path).startswith((*_LIBRARIES, _PACKAGE)) and Path(path).suffix != ".pyx"
 
 
 def dump_threads() -> str:
@@ -98,12 +109,8 @@ def _is_under(frame: FrameSummary, *folders: str) -> bool:
     return os.path.normcase(frame.filename).startswith(folders)
 
 
-def _is_users(frame: FrameSummary) -> bool:
-    return not _is_under(frame, *_LIBRARIES, _PACKAGE) and Path(frame.filename).suffix != ".pyx"
-
-
 def _where(frames: Sequence[FrameSummary]) -> str:
-    candidates = [frame for frame in frames if _is_users(frame)] or frames
+    candidates = [frame for frame in frames if is_users_file(frame.filename)] or frames
     return f"{candidates[-1].filename}:{candidates[-1].lineno}" if candidates else ""
 
 

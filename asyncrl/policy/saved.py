@@ -16,7 +16,7 @@ from asyncrl.algorithms import load_algorithm
 from asyncrl.config.algorithms import BUILT_IN
 from asyncrl.config.sources import from_text
 from asyncrl.config.validate import validate
-from asyncrl.envs.actions import ActionDecoder
+from asyncrl.envs.actions import ActionDecoder, with_python_ints
 from asyncrl.envs.observations import Observations
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import BadData, CheckpointError
@@ -103,7 +103,7 @@ class Policy:
                     raise BadData(problem[1])
             except BadData as error:
                 raise ValueError(str(error)) from None
-            return self.act_on_rows(self._rows, sample, reward)
+            return with_python_ints(self.act_on_rows(self._rows, sample, reward))
 
     def act_on_rows(self, rows: list[Array], sample: bool, reward: float) -> Any:
         """`act`, for an observation that has been checked and laid out as rollouts store it."""

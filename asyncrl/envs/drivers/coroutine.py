@@ -6,7 +6,6 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -203,7 +202,7 @@ class CoroutineDriver(Driver):
     def _act(self) -> None:
         ready, self._ready = self._ready, []
         self._heartbeat.enter(Phase.POLICY)
-        actions: list[Any] = self._decode(self._writer.act(np.array([task.position for task in ready]), self._actor))
+        actions = self._decode(self._writer.act(np.array([task.position for task in ready]), self._actor))
         self._heartbeat.enter(Phase.LOOP)
         for task, action in zip(ready, actions, strict=True):
             if not task.action.done():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections import Counter
 from typing import Any, NoReturn
 
@@ -80,11 +79,9 @@ class VectorDriver(Driver):
     def _step(self, vector: Vector, part: slice, actions: Any) -> None:
         writer, resetting = self._writer, self._resetting[part]
         self._heartbeat.enter(Phase.STEP, step=int(self._lengths[part].max()) + 1)
-        obs, rewards, terminated, truncated, info = vector.env.step(actions)
-        rewards = _column(rewards, "rewards", np.float64, vector.count)
-        terminated = _column(terminated, "terminated", bool, vector.count)
-        ended = (terminated | _column(truncated, "truncated", bool, vector.count)) & ~resetting
+        obs, rewards, terminated, truncated, info = vector.step(actions)
         stepped = ~resetting
+        ended = (terminated | truncated) & stepped
         self._lengths[part] += stepped
         if not (usable := np.abs(rewards) <= LARGEST).all():
             i = int(usable.argmin())
@@ -93,7 +90,7 @@ class VectorDriver(Driver):
 
         # First the observations that the steps led to, which for an ended episode is its final one.
         same_step, endings = vector.mode is AutoresetMode.SAME_STEP, ended.nonzero()[0].tolist()
-        self._accept(vector, part, obs, info, final=ended)
+        self._accept(vector, part, obs, info, final=ended, terminated=terminated & ended if endings else None)
         finals = {i: vector.ending(obs, info, i) for i in endings}
         if same_step:
             for i in endings:
@@ -112,7 +109,7 @@ class VectorDriver(Driver):
         elif endings:
             if not same_step:
                 self._heartbeat.enter(Phase.RESET)
-                obs, fresh = vector.env.reset(options={"reset_mask": ended})
+                obs, fresh = vector.reset(options={"reset_mask": ended})
                 if self._spaces.mask == "info":
                     masks = zip(ended, fresh["action_mask"], self.obs[-1][part], strict=True)
                     info = {"action_mask": [new if was_reset else old.copy() for was_reset, new, old in masks]}
@@ -120,17 +117,20 @@ class VectorDriver(Driver):
         for i in starting:
             writer.start_episode(part.start + i)
 
-    def _accept(self, vector: Vector, part: slice, obs: Any, info: Any, *, final: Array) -> None:
+    def _accept(
+        self, vector: Vector, part: slice, obs: Any, info: Any, *, final: Array, terminated: Array | None = None
+    ) -> None:
         """Put a vector's observations in `obs`, and check them. A `final` one needs no mask."""
         rows = [leaf[part] for leaf in self.obs]
-        self._observations.write_all(obs, rows)
+        self._observations.write_all(obs, rows, terminated)
         if source := self._spaces.mask:
             masks = vector.action_masks() if vector.action_masks and source == "method" else None
             masks = (info if source == "info" else obs).get("action_mask") if masks is None else masks
             if masks is None and not final.all():
                 raise BadData(f"{source}['action_mask'] is missing")
             for i in range(vector.count):
-                self._write_mask(None if masks is None else row_of(masks, i), part.start + i, final=final[i])
+                unused = masks is None or (terminated is not None and terminated[i])
+                self._write_mask(None if unused else row_of(masks, i), part.start + i, final=final[i])
         if problem := self._observations.first_non_finite(rows):
             self._refuse(part.start + problem[0], problem[1])
 
@@ -173,13 +173,3 @@ class VectorDriver(Driver):
         step = int(self._lengths[position])
         self._heartbeat.enter(self._heartbeat.read().phase, self._indices[position], step)
         raise BadData(f"at step {step} of its episode, {problem}")
-
-
-def _column(values: Any, name: str, dtype: type, count: int) -> Array:
-    array = np.asarray(values)
-    if array.shape != (count,) or array.dtype.kind not in "biuf":
-        raise BadData(f"{name} is {reprlib.repr(values)}, expected {count} numbers")
-    cast: Array = array.astype(dtype, copy=False)
-    if dtype is bool and cast is not array and (cast != array).any():
-        raise BadData(f"{name} is {reprlib.repr(values)}, expected True or False")
-    return cast
