@@ -31,7 +31,7 @@ class ActionDecoder:
         if self._continuous and not math.isfinite(np.vdot(raw, raw)):
             raise BadPolicy("the model gave a NaN or an infinity for an observation that was finite")
         if not self._nested:
-            return self._parts[0](raw)  # type: ignore[no-any-return]
+            return self._parts[0](raw)
         return [self._tree.assemble(values) for values in zip(*(part(raw) for part in self._parts), strict=True)]
 
 
