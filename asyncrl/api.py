@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from asyncrl.errors import ConfigError
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings, Target
@@ -45,12 +48,21 @@ def train(
     dir: Folder | None = None,
     resume: bool = False,
     progress: bool = True,
+    on_event: Callable[[dict[str, Any], Run], object] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Like `start`, but block until the run ends and return its last status. An interrupt checkpoints first."""
+    """Like `start`, but block until the run ends and return its last status. An interrupt checkpoints first.
+
+    `on_event(event, run)`, plain or async, gets each event in turn, on the run's loop. If it raises, the run
+    checkpoints and stops, and the error is raised here.
+    """
+    if on_event is not None and not callable(on_event):
+        raise ConfigError(f"on_event is a {type(on_event).__name__}. Pass a function of (event, run).")
 
     async def whole_run() -> dict[str, Any]:
         async with start(target, dir=dir, resume=resume, progress=progress, **settings) as run:
+            if on_event is not None:
+                await _relay_events(run, on_event)
             return await run.wait()
 
     return _block_on(whole_run)
@@ -125,6 +137,19 @@ async def launch(
 
     async with open_run(settings, None if folder is None else Path(folder), resume, front_ends, pool_for) as run:
         yield run
+
+
+async def _relay_events(run: Run, on_event: Callable[[dict[str, Any], Run], object]) -> None:
+    from asyncrl.run.run import NotRunning
+
+    async for event in run.events():
+        try:
+            # A copy, as the run's own records may share parts of the event.
+            if isinstance(result := on_event(copy.deepcopy(event), run), Awaitable):
+                await result
+        except NotRunning:  # a callback cannot know that the event which it answers was among the last
+            if not run.lifetime.ending:
+                raise
 
 
 async def _import(name: str) -> Any:

@@ -20,6 +20,7 @@ from asyncrl.process.children import Children
 from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
 from asyncrl.telemetry.events import Events
+from asyncrl.telemetry.infos import last_step_keys
 from asyncrl.usercode.gathering import take_snapshot
 
 T = TypeVar("T")
@@ -97,4 +98,5 @@ def _make_recipe(config: Config, folders: Sequence[str]) -> EnvRecipe:
             "env's constructor, and not in what it or its arguments refer to."
         ) from error
     code = take_snapshot(payload, cloudpickle.dumps((config.algo.name, config.model.encoder)), folders)
-    return EnvRecipe(payload, env.max_episode_steps, tuple(config.log.info_keys), env.vector, code=code)
+    last, summed = last_step_keys(config.log.info_keys), tuple(config.log.info_sums)
+    return EnvRecipe(payload, env.max_episode_steps, last, env.vector, code=code, info_sums=summed)

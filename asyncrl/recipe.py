@@ -21,3 +21,4 @@ class EnvRecipe:
     code: Snapshot = field(default_factory=Snapshot)
     #: Added to each `env_index`, so that runs side by side have distinct ones.
     first_index: int = 0
+    info_sums: tuple[str, ...] = ()

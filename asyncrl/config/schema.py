@@ -137,7 +137,11 @@ class HttpConfig(Section):
 class LogConfig(Section):
     tensorboard: bool = Field(default=False, description="Write event files to `tensorboard/`. Needs that extra.")
     info_keys: list[str] = Field(
-        default=[], description="Numbers in the `info` of an episode's last step, to log as `info/KEY`."
+        default=[],
+        description="Numbers in the `info` of an episode's last step, to log as `info/KEY`. Dots reach inside.",
+    )
+    info_sums: list[str] = Field(
+        default=[], description="Numbers in `info` to sum over each episode, and log as `info_sum/KEY`."
     )
 
 

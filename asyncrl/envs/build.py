@@ -39,6 +39,7 @@ class Built:
     step_limit: int | None
     has_limit: bool
     info_keys: tuple[str, ...] = ()
+    info_sums: tuple[str, ...] = ()
 
 
 class EnvMaker:
@@ -94,9 +95,9 @@ class EnvMaker:
 
     def finish(self, env: Any) -> Built:
         """Wrap and check what `create` returned."""
-        info_keys, limit = self.recipe.info_keys, self.recipe.max_episode_steps
+        logged, limit = (self.recipe.info_keys, self.recipe.info_sums), self.recipe.max_episode_steps
         if isinstance(env, Single):
-            return Built(env, False, None, env.vector.has_time_limit, info_keys)
+            return Built(env, False, None, env.vector.has_time_limit, *logged)
         if not limit and self._registered_limit:
             # Under the user's wrappers, the limit counts the inner env's steps. Otherwise counting here is quicker.
             if self._wrappers and not is_coroutine(env):
@@ -104,7 +105,7 @@ class EnvMaker:
             else:
                 limit = self._registered_limit
         _check_interface(env := self._wrapped(env))
-        return Built(env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), info_keys)
+        return Built(env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), *logged)
 
     def _wrapped(self, env: Any) -> Any:
         for wrapper, kwargs in self._wrappers:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -13,6 +11,7 @@ import numpy as np
 
 from asyncrl.envs.build import OLD_API, Built
 from asyncrl.envs.describe import describe_env
+from asyncrl.envs.infos import InfoReader
 from asyncrl.envs.layers import definition, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.spaces import Spaces
@@ -33,6 +32,8 @@ class CheckedEnv:
         self._limit = built.step_limit
         self.steps = 0
         self.total_reward = 0.0
+        self._infos = InfoReader(built.info_keys, built.info_sums)
+        self._sums_infos = bool(built.info_sums)
         self.spaces: Spaces = spaces or describe_env(self.env, *self._unpack_reset(first_reset))
         self.observations = Observations(self.spaces)
         self._write, self._mask_source = self.observations.write, self.spaces.mask
@@ -40,6 +41,7 @@ class CheckedEnv:
 
     def accept_reset(self, result: Any, rows: list[Array], i: int) -> None:
         self.steps, self.total_reward = 0, 0.0
+        self._infos.start_episode()
         obs, info = self._unpack_reset(result)
         try:
             self._write(obs, rows, i)
@@ -79,11 +81,13 @@ class CheckedEnv:
             self.refuse(str(error))
         self.total_reward += reward
         self.info = info
+        if self._sums_infos:
+            self._infos.add(info)
         return reward, terminated, truncated
 
     def outcome(self) -> tuple[float, int, list[float]]:
         """The return, the length and the logged `info` values of the episode that has just ended."""
-        return self.total_reward, self.steps, info_values(self.info, self.built.info_keys)
+        return self.total_reward, self.steps, self._infos.finish_episode(self.info)
 
     def require(self, expected: Spaces) -> None:
         if self.spaces.description != expected.description and (differences := self.spaces.differences(expected)):
@@ -131,15 +135,6 @@ class CheckedEnv:
             if final:  # an env has no reason to mask the actions after its last step
                 return np.ones(sum(self.spaces.choices), bool)
             raise BadData(f"{self._mask_source}['action_mask'] is missing") from None
-
-
-def info_values(info: Any, keys: tuple[str, ...]) -> list[float]:
-    """The numbers under `log.info_keys`. Anything else is NaN, and is left out of the means."""
-    values = [math.nan] * len(keys)
-    for i, key in enumerate(keys):
-        with contextlib.suppress(BadData, LookupError, TypeError):
-            values[i] = as_number(info[key], key)
-    return values
 
 
 def _advice_on_step(result: Any) -> str:

@@ -170,5 +170,5 @@ def info_of(info: Mapping[str, Any], i: int) -> dict[str, Any]:
     for key, values in info.items():
         with contextlib.suppress(LookupError, TypeError):
             if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][i]):
-                row[key] = row_of(values, i)
+                row[key] = info_of(values, i) if isinstance(values, Mapping) else row_of(values, i)
     return row

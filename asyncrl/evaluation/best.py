@@ -60,7 +60,7 @@ class BestKeeper:
 
     async def _score(self, path: Path, skipped: int) -> dict[str, Any]:
         candidate = await self._directory.blocking(checkpoints.read, path)
-        self._evaluated = Progress(**candidate.meta["progress"])
+        self._evaluated = Progress.read(candidate.meta)
         result = await self.evaluator.evaluate(candidate, self._context.config.eval.episodes)
         result = {"steps": candidate.steps, **result, "skipped": skipped}
         if result.get("error"):

@@ -57,7 +57,7 @@ class LearnerHandle(ModelProcess["Learner"]):
         self._update: asyncio.Future[Updated] | None = None
         self._tuned: tuple[Child[Learner], Config] | None = None
         if directory.checkpoint:
-            self.progress = Progress(**directory.checkpoint.meta["progress"])
+            self.progress = Progress.read(directory.checkpoint.meta)
             self._saved = directory.checkpoint.path.name, self.progress.steps
 
     @property
@@ -77,7 +77,7 @@ class LearnerHandle(ModelProcess["Learner"]):
         checkpoint = await self._directory.reload() if restoring else self._directory.checkpoint
         seeds = context.seeds.at(_LEARNER_STREAMS, self.incarnation)
         path = checkpoint.path if checkpoint else None
-        progress = Progress(**checkpoint.meta["progress"]) if checkpoint else Progress()
+        progress = Progress.read(checkpoint.meta) if checkpoint else Progress()
         if checkpoint and await self._directory.is_other_env(checkpoint):
             progress = progress.without_scores()
         prepared: Prepared = await child.call(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 RECENT_EPISODES = 100
 _ENOUGH_EPISODES = 20
@@ -17,6 +18,7 @@ class Progress:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     every_env_finished: bool = False
+    #: The recent episodes' values of each metric that comes from `info`.
     infos: dict[str, list[float]] = field(default_factory=dict)
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
@@ -24,9 +26,20 @@ class Progress:
         self.returns = (self.returns + returns)[-RECENT_EPISODES:]
         self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
 
-    def add_info(self, key: str, values: list[float]) -> None:
-        if finite := [value for value in values if abs(value) < 1e300]:
-            self.infos = {**self.infos, key: (self.infos.get(key, []) + finite)[-RECENT_EPISODES:]}
+    def add_infos(self, values_by_metric: dict[str, list[float]]) -> None:
+        recent = {
+            metric: (self.infos.get(metric, []) + values)[-RECENT_EPISODES:]
+            for metric, values in values_by_metric.items()
+        }
+        self.infos = self.infos | recent
+
+    @classmethod
+    def read(cls, meta: dict[str, Any]) -> Progress:
+        """From a checkpoint's record. Format 1 names an `info` value by its bare key."""
+        progress = cls(**meta["progress"])
+        if meta["format"] == 1:
+            progress.infos = {f"info/{key}": values for key, values in progress.infos.items()}
+        return progress
 
     @property
     def return_mean(self) -> float | None:

@@ -40,11 +40,13 @@ from asyncrl.rollout.data import Array, allocate, gather
 from asyncrl.seeds import Seeds
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.telemetry.infos import InfoTally
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
 _MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
+_EPISODES_WITHOUT_A_KEY = 10
 
 
 class Learner(Service):
@@ -87,6 +89,8 @@ class Learner(Service):
         self._check_memory()
         self._progress = progress
         self._finished = np.zeros(config.env.count, bool)
+        patience = min(config.env.count, _EPISODES_WITHOUT_A_KEY)
+        self._infos = InfoTally(config.log.info_keys, config.log.info_sums, patience, progress.infos)
         if checkpoint:
             _restore(self._algorithm, config, checkpoint)
         self._before: dict[str, torch.Tensor] = {}
@@ -99,7 +103,7 @@ class Learner(Service):
             model.behaviour_size,
             model.state_size,
             weights,
-            len(config.log.info_keys),
+            len(self._infos.metrics),
         )
         self.heartbeat.enter(Phase.UPDATE)
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
@@ -143,11 +147,12 @@ class Learner(Service):
         self._remember(state)
         self._count(batch, updated=learned is not None)
         self._saver.note(State(self._before, self._progress), int(lags.max()))
-        warnings = self._algorithm.take_warnings()
+        warnings = self._algorithm.take_warnings() + self._infos.take_warnings()
         if learned is None:
             return Updated(self._progress, self._arena.weights.latest, {}, warnings=warnings)
         metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
-        metrics |= {f"info/{key}": fmean(values) for key, values in self._progress.infos.items()}
+        recent = self._progress.infos
+        metrics |= {name: fmean(recent[name]) for name in self._infos.metrics if name in recent}
         news = self._stepper.take_news() if self._stepper else []
         return Updated(
             self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news, warnings=warnings
@@ -214,8 +219,7 @@ class Learner(Service):
             every_env_finished=before.every_env_finished or bool(self._finished.all()),
         )
         self._progress.add_episodes(batch.episode_returns[ended].tolist(), batch.episode_lengths[ended].tolist())
-        for key, values in zip(self._algorithm.config.log.info_keys, batch.episode_infos[ended].T, strict=True):
-            self._progress.add_info(key, values.tolist())
+        self._progress.add_infos(self._infos.count(batch.episode_infos[ended].tolist()))
 
 
 def _resolved(config: Config, given: set[str]) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class Rollout(Generic[A]):
     episode_lengths: A = _declare(Axes.STEP, "int64")
     """[T, B]: the episode's length where one ended, and 0 everywhere else."""
     episode_infos: A = _declare(Axes.STEP, "float64", "info")
-    """[T, B, I]: where an episode ended, the numbers under `log.info_keys`, or NaN."""
+    """[T, B, I]: where an episode ended, its logged `info` values, as `InfoReader` gives them."""
     state: A = _declare(Axes.COLUMN, "float32", "state")
     """[B, S]: the policy's memory before row 0."""
     envs: A = _declare(Axes.COLUMN, "int64")

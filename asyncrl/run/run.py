@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config
+from asyncrl.config.changes import flatten
 from asyncrl.config.live import changed
+from asyncrl.config.stored import to_plain
 from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
 from asyncrl.run.lifetime import Lifetime
 from asyncrl.run.training import Training
@@ -45,7 +47,13 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return self._context.config
+        """From the `started` event on, no value in it is `auto`."""
+        config = self._context.config
+        return config if self._training.slots is None else config.filled(self._training.derived_settings())
+
+    def settings(self) -> dict[str, Any]:
+        """`config` by dotted key, as plain values with no secret among them, for an experiment tracker."""
+        return flatten(to_plain(self.config))
 
     @property
     def state(self) -> str:
@@ -119,10 +127,11 @@ class Run:
         while self._training.slots is None and any(str(key).startswith("algo.") for key in values):
             await asyncio.sleep(0.05)
             self._require_live()
-        before, self._context.config = self.config, changed(self.config, values)
+        before = self._context.config
+        self._context.config = changed(before, values)
         for key in values:
             self._directory.locked.replaced.setdefault(key, before.get(key))
-        now = {key: self.config.get(key) for key in values}
+        now = {key: self._context.config.get(key) for key in values}
         message = "; ".join(f"{key} was {before.get(key)} and is now {value}" for key, value in now.items())
         self._context.events.emit("config", f"{message}.", values=now)
         if self._training.slots is not None:  # else start-up stores them

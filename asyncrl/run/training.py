@@ -103,9 +103,13 @@ class Training:
             await self.learner.close()
 
     async def store_settings(self) -> None:
+        await self.directory.record(self.startup.chosen | self.derived_settings())
+
+    def derived_settings(self) -> dict[str, float | bool]:
+        """The values of those settings that stay `auto` because they follow other things."""
         config = self.context.config
         derived = {"stall_timeout_s": stall_timeout(config), "http.enabled": self.serves_http}
-        await self.directory.record(self.startup.chosen | {k: v for k, v in derived.items() if config.is_auto(k)})
+        return {key: value for key, value in derived.items() if config.is_auto(key)}
 
     def waiting_for(self) -> str | None:
         """Who holds the run up at this moment, or None during a pause."""

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from asyncrl.envs.checked import CheckedEnv, info_values
+from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
+from asyncrl.envs.infos import InfoReader
 from asyncrl.envs.observations import LARGEST
-from asyncrl.envs.vector import Vector, row_of
+from asyncrl.envs.vector import Vector, info_of, row_of
 from asyncrl.errors import BadData, Phase
 from asyncrl.rollout.data import Array
 
@@ -38,6 +39,8 @@ class VectorDriver(Driver):
         self._rounds = 0
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._resetting = np.zeros(count, bool)
+        recipe = self._local.maker.recipe
+        self._infos = [InfoReader(recipe.info_keys, recipe.info_sums) for _ in range(count)]
         self._raw = np.zeros((count, len(self._spaces.choices) + self._spaces.continuous), np.float32)
         self._recovery.down = {self._indices: 0.0}
 
@@ -95,8 +98,12 @@ class VectorDriver(Driver):
         if same_step:
             for i in endings:
                 self._accept_final(part.start + i, *finals[i], terminated=terminated[i])
+        if self._infos[0].summed:
+            for i in stepped.nonzero()[0].tolist():
+                self._infos[part.start + i].add(finals[i][1] if i in finals else info_of(info, i))
         for i in endings:
-            position, infos = part.start + i, info_values(finals[i][1], self._local.maker.recipe.info_keys)
+            position = part.start + i
+            infos = self._infos[position].finish_episode(finals[i][1])
             writer.end_episode(position, terminated[i], self._returns[position], self._lengths[position], infos)
             self._returns[position] = self._lengths[position] = 0
         writer.commit(part.start + stepped.nonzero()[0], rewards[stepped])
@@ -152,6 +159,8 @@ class VectorDriver(Driver):
         vector, (obs, info) = self._local.open_vector(envs)
         part = self._positions(envs)
         self._returns[part] = self._lengths[part] = 0
+        for reader in self._infos[part]:
+            reader.start_episode()
         try:
             self._accept(vector, part, obs, info, final=self._resetting[part])
         except BaseException:
