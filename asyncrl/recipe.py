@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from asyncrl.usercode.snapshot import Snapshot
+
+#: Goes up whenever the same settings come to mean another task or other observations. A stored run keeps its own.
+#: Edition 1 has Atari with no protocol for lives and rewards, and text as 32 words in lower case.
+EDITION = 2
 
 
 @dataclass(frozen=True)
@@ -22,3 +27,8 @@ class EnvRecipe:
     #: Added to each `env_index`, so that runs side by side have distinct ones.
     first_index: int = 0
     info_sums: tuple[str, ...] = ()
+    edition: int = EDITION
+
+    def as_stored(self, meta: dict[str, Any]) -> EnvRecipe:
+        """The recipe for going on from the checkpoint that has this `meta`."""
+        return replace(self, edition=meta["spaces"].get("edition", 1))

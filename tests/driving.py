@@ -1,5 +1,7 @@
 """Collecting rollouts in this process, through the real drivers and writer, with a scripted policy."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import asyncrl
@@ -15,9 +17,9 @@ from asyncrl.rollout.data import Shapes, allocate, gather
 from asyncrl.rollout.writer import OpenColumns, RolloutWriter
 
 
-def local(source, **settings):
+def local(source, render=False, **settings):
     context = Context.create(asyncrl.Config(env={"id": source, **settings}), 0)
-    return LocalEnvs(Heartbeat(), context.recipe, context.seeds)
+    return LocalEnvs(Heartbeat(), replace(context.recipe, render=render), context.seeds)
 
 
 class RandomActor:

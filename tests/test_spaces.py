@@ -180,7 +180,7 @@ def test_an_unsupported_space_is_refused_by_field():
         (spaces.Box(-1, 1, (30, 2)), "standardised"),
         (spaces.Discrete(500), "one-hot"),
         (spaces.Discrete(100_000), "embedding"),
-        (spaces.Text(20), "embedding of its first 32 words"),
+        (spaces.Text(20), "embedding of its first 32 words and signs"),
     ],
 )
 def test_the_encoder_follows_the_space(space, expected):

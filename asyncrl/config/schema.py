@@ -205,8 +205,6 @@ class Config(Section):
             problems.append("deterministic needs workers.inference=local, as central batches depend on timing")
         if self.model.feed_previous and self.model.memory == "none":
             problems.append("model.feed_previous needs model.memory=lstm or gru")
-        if self.env.vector and self.env.max_episode_steps:
-            problems.append("a vector env keeps its own time limit, so give env.max_episode_steps in env.kwargs")
         if self.env.vector and self.algo.max_policy_lag == 0:
             problems.append("env.vector needs algo.max_policy_lag above 0, as its envs end rollouts at different times")
         if problems:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import inspect
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +14,14 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from asyncrl import references
-from asyncrl.envs.layers import definition, has_time_limit, is_coroutine, layers, place_of, refuse_running_statistics
+from asyncrl.envs import atari, interface, old_gym
+from asyncrl.envs.interface import naming_misfits, takes
+from asyncrl.envs.layers import has_time_limit, is_coroutine, refuse_running_statistics
+from asyncrl.envs.shaping import Shaping
 from asyncrl.envs.vector import Single, Vector
-from asyncrl.errors import BadData, ConfigError
-from asyncrl.recipe import EnvRecipe
+from asyncrl.errors import ConfigError
+from asyncrl.recipe import EDITION, EnvRecipe
 
-OLD_API = (
-    "If it was written for the old gym API, port it to Gymnasium (reset(seed=, options=) returns observation and "
-    "info; step returns observation, reward, terminated, truncated and info), or wrap it in shimmy's "
-    "GymV21CompatibilityV0."
-)
 _ENVS_EXTRA = "Box2D, MuJoCo and Atari come with asyncrl's `envs` extra: pip install '.[envs]' in its checkout."
 _NAMING = "An env from another package is named module:EnvId, and your own path/to/file.py:ClassName."
 
@@ -40,6 +36,8 @@ class Built:
     has_limit: bool
     info_keys: tuple[str, ...] = ()
     info_sums: tuple[str, ...] = ()
+    edition: int = EDITION
+    shaping: Shaping | None = None
 
 
 class EnvMaker:
@@ -47,6 +45,12 @@ class EnvMaker:
         source, self._kwargs, wrappers = pickle.loads(recipe.payload)
         self._source = _resolve(source) if isinstance(source, str) else source
         self._wrappers = [(references.load(wrapper), kwargs) for wrapper, kwargs in wrappers]
+        self._usual_atari = atari.is_atari(self._source) and not wrappers and "obs_type" not in self._kwargs
+        if atari.is_atari(self._source) and not wrappers and recipe.edition > 1:
+            # ALE's vector env is another task, and no quicker: the emulator takes nearly all the time.
+            recipe = replace(recipe, vector=False)
+        if recipe.vector and recipe.max_episode_steps:
+            raise ConfigError("A vector env keeps its own time limit, so give env.max_episode_steps in env.kwargs.")
         self.recipe = recipe
         self._registered_limit: int | None = None
         if isinstance(spec := self._source, EnvSpec) and not recipe.vector:
@@ -64,64 +68,81 @@ class EnvMaker:
         if self.recipe.vector:
             return Single(self.create_vector(index, 1))
         if not isinstance(source, EnvSpec):
-            with _naming_misfits(source, arguments := self._arguments(source, index)):
+            with naming_misfits(source, arguments := self._arguments(source, index)):
                 return source(**arguments)
         try:
             entry: Any = source.entry_point
             arguments = self._arguments(factory := load_env_creator(entry) if isinstance(entry, str) else entry, index)
-            if entry == "ale_py.env:AtariEnv" and not self._wrappers and "obs_type" not in arguments:
-                return _atari(source, arguments)
-            with _naming_misfits(factory, {**source.kwargs, **arguments}):
-                return gymnasium.make(source, disable_env_checker=True, **arguments)
+            if self._usual_atari and self.recipe.edition == 1:
+                return atari.make_first_edition(source, arguments)
+            if self._usual_atari:
+                protocol, arguments = atari.split_arguments(source, arguments)
+            with naming_misfits(factory, {**source.kwargs, **arguments}):
+                env = gymnasium.make(source, disable_env_checker=True, **arguments)
+            return atari.Atari(env, protocol) if self._usual_atari else env
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f"{source.id} needs a package that is missing: {error}\n{_ENVS_EXTRA}") from None
 
     def create_vector(self, first: int, count: int) -> Vector:
         source = self._source
         if not isinstance(source, EnvSpec):
-            if not _takes(source, "num_envs"):
+            if not takes(source, "num_envs"):
                 raise ConfigError("With env.vector, the env's class or factory must take `num_envs`.")
-            seed = {"seed": random.getrandbits(30)} if _takes(source, "seed") else {}  # EnvPool takes none at reset
-            env = source(**{**seed, **self._arguments(source, first), "num_envs": count})
+            seed = {"seed": random.getrandbits(30)} if takes(source, "seed") else {}  # EnvPool takes none at reset
+            with naming_misfits(source, arguments := {**seed, **self._arguments(source, first), "num_envs": count}):
+                env = source(**arguments)
+            interface.refuse_unbuilt(env, source)
         elif source.vector_entry_point is None:
             raise ConfigError(f"{source.id} has no vector form of its own. Leave env.vector off.")
         else:
-            # As for ALE's single env: true scores, and only the threads that this worker was meant to have.
-            ours: dict[str, Any] = {"render_mode": "rgb_array"} if self.recipe.render else {}
-            if "ale_py" in str(source.vector_entry_point):
-                ours = {"reward_clipping": False, "num_threads": 1}
-            env = gymnasium.make_vec(source, count, "vector_entry_point", **{**ours, **self._kwargs})
-        return Vector(self._wrapped(env), count)
+            env = gymnasium.make_vec(source, count, "vector_entry_point", **self._vector_arguments(source))
+        interface.refuse_other_kinds(env := self._wrapped(env))
+        return Vector(env, count)
 
     def finish(self, env: Any) -> Built:
         """Wrap and check what `create` returned."""
         logged, limit = (self.recipe.info_keys, self.recipe.info_sums), self.recipe.max_episode_steps
         if isinstance(env, Single):
-            return Built(env, False, None, env.vector.has_time_limit, *logged)
+            return Built(env, False, None, env.vector.has_time_limit, *logged, self.recipe.edition)
+        interface.refuse_unbuilt(env, self._source)
         if not limit and self._registered_limit:
             # Under the user's wrappers, the limit counts the inner env's steps. Otherwise counting here is quicker.
             if self._wrappers and not is_coroutine(env):
                 env = gymnasium.wrappers.TimeLimit(env, self._registered_limit)
             else:
                 limit = self._registered_limit
-        _check_interface(env := self._wrapped(env))
-        return Built(env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), *logged)
+        interface.check_interface(env := self._wrapped(env))
+        shaping = env.shaping if isinstance(env, atari.Atari) else None
+        return Built(
+            env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), *logged, self.recipe.edition, shaping
+        )
 
     def _wrapped(self, env: Any) -> Any:
         for wrapper, kwargs in self._wrappers:
-            env = wrapper(env, **kwargs)
+            # Any other wrapper may be one of old gym's, or the user's own way from there to Gymnasium.
+            env = interface.wrap(
+                old_gym.adapted(env) if interface.is_gymnasium_wrapper(wrapper) else env, wrapper, kwargs
+            )
+        env = env if self.recipe.vector else old_gym.adapted(env)
         if not self.recipe.own_trainer:
             refuse_running_statistics(env)
         return env
 
     def _arguments(self, factory: Callable[..., Any], index: int) -> dict[str, Any]:
         arguments = dict(self._kwargs)
-        if _takes(factory, "env_index"):
+        if takes(factory, "env_index"):
             arguments["env_index"] = self.recipe.first_index + index
-        if self.recipe.render:
-            modes = getattr(factory, "metadata", {}).get("render_modes")
-            if ("rgb_array" in modes) if modes else _takes(factory, "render_mode"):
-                arguments["render_mode"] = "rgb_array"
+        if self.recipe.render and _renders_on_request(factory):
+            arguments["render_mode"] = "rgb_array"
+        return arguments
+
+    def _vector_arguments(self, spec: EnvSpec) -> dict[str, Any]:
+        if not atari.is_atari(spec):
+            return {**({"render_mode": "rgb_array"} if self.recipe.render else {}), **self._kwargs}
+        # True scores, and only the threads that this worker was meant to have.
+        arguments = {"reward_clipping": False, "num_threads": 1, **self._kwargs}
+        if steps := arguments.pop("max_episode_steps", None):
+            arguments["max_num_frames_per_episode"] = steps * arguments.get("frameskip", spec.kwargs["frameskip"])
         return arguments
 
 
@@ -131,27 +152,11 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed)
 
 
-@contextlib.contextmanager
-def _naming_misfits(factory: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """Arguments that do not fit raise before the user's code is entered, so no traceback would point at it."""
-    try:
-        yield
-    except TypeError:
-        try:
-            with contextlib.suppress(ValueError):  # a builtin may have no signature
-                (signature := inspect.signature(factory)).bind(**arguments)
-        except TypeError as error:
-            known = signature.parameters
-            hint = "".join(references.suggest(str(name), known) for name in arguments if name not in known)
-            where = place_of(inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory)
-            raise BadData(f"env.kwargs do not fit it: {error}.{hint}", where) from None
-        raise
-
-
-def _takes(factory: Callable[..., Any], name: str) -> bool:
-    with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
-        return name in inspect.signature(factory).parameters
-    return False
+def _renders_on_request(factory: Any) -> bool:
+    metadata = getattr(factory, "metadata", None)  # on a Wrapper's class, this is a property
+    if modes := isinstance(metadata, dict) and metadata.get("render_modes"):
+        return "rgb_array" in modes and interface.accepts(factory, "render_mode")
+    return takes(factory, "render_mode")
 
 
 def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
@@ -165,29 +170,7 @@ def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
     versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
     if env_id in gymnasium.registry or versions:
         return gymnasium.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
+    if old := old_gym.spec_of(env_id):
+        return old
     hint = _ENVS_EXTRA if env_id.startswith("ALE/") else _NAMING
     raise ConfigError(f"There is no env {name!r}.{references.suggest(env_id, gymnasium.registry)}\n{hint}")
-
-
-def _atari(spec: EnvSpec, arguments: dict[str, Any]) -> Any:
-    """Mnih et al.'s frames: every fourth, grey, 84x84, four stacked. Lives and rewards are left as they are."""
-    env = gymnasium.make(spec, disable_env_checker=True, **{"frameskip": 1, **arguments})
-    skip = 4 if arguments.get("frameskip", 1) == 1 else 1
-    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env, frame_skip=skip), 4)
-
-
-def _check_interface(env: Any) -> None:
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        raise ConfigError("The env is a vector env. Set env.vector=true, or name a single env.")
-    missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
-    if missing:
-        raise ConfigError(f"The env is a {type(env).__name__}, which has no {', '.join(missing)}.")
-    if type(env.action_space).__module__.startswith("gym."):
-        raise BadData(f"its spaces come from the gym package. {OLD_API}", definition(env, "reset"))
-    for layer in layers(env):
-        try:
-            inspect.signature(layer.reset).bind(seed=0)
-        except ValueError:  # a builtin with no signature
-            continue
-        except TypeError:
-            raise BadData(f"reset() takes no seed. {OLD_API}", definition(layer, "reset")) from None

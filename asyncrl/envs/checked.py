@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from asyncrl.envs.build import OLD_API, Built
+from asyncrl.envs.build import Built
 from asyncrl.envs.describe import describe_env
 from asyncrl.envs.infos import InfoReader
+from asyncrl.envs.interface import OLD_API
 from asyncrl.envs.layers import definition, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
+from asyncrl.envs.shaping import LIFE_LOST, Shaping
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.values import as_flag, as_info, as_number, is_empty
 from asyncrl.errors import BadData, ConfigError
@@ -34,10 +36,17 @@ class CheckedEnv:
         self.total_reward = 0.0
         self._infos = InfoReader(built.info_keys, built.info_sums)
         self._sums_infos = bool(built.info_sums)
-        self.spaces: Spaces = spaces or describe_env(self.env, *self._unpack_reset(first_reset))
+        self._shaping: Shaping | None = None
+        #: The last step was terminated for the agent only. The env is not to be reset, and its episode goes on.
+        self.goes_on = False
+        self.spaces: Spaces = spaces or describe_env(self.env, *self._unpack_reset(first_reset), built.edition)
         self.observations = Observations(self.spaces)
         self._write, self._mask_source = self.observations.write, self.spaces.mask
         self._mask_method = mask_reader(self.env) if self._mask_source == "method" else None
+
+    def use_shaping(self) -> None:
+        """Have `accept_step` say what the agent is to see. The caller must then heed `goes_on`."""
+        self._shaping = self.built.shaping
 
     def accept_reset(self, result: Any, rows: list[Array], i: int) -> None:
         self.steps, self.total_reward = 0, 0.0
@@ -83,10 +92,14 @@ class CheckedEnv:
         self.info = info
         if self._sums_infos:
             self._infos.add(info)
+        if self._shaping:
+            return self._shaped(self._shaping, reward, terminated, truncated)
         return reward, terminated, truncated
 
     def outcome(self) -> tuple[float, int, list[float]]:
         """The return, the length and the logged `info` values of the episode that has just ended."""
+        if self.goes_on:
+            return 0.0, 0, []  # a length of 0 says that there is no episode to report
         return self.total_reward, self.steps, self._infos.finish_episode(self.info)
 
     def require(self, expected: Spaces) -> None:
@@ -106,8 +119,15 @@ class CheckedEnv:
         if problem.startswith(("observation", "reward")):  # what an ObservationWrapper or a RewardWrapper defines
             methods.insert(0, "reward" if problem.startswith("reward") else "observation")
         elif problem.startswith("the action mask"):
-            methods.insert(0, "action_masks" if self._mask_method else "observation")
+            methods = ["action_masks"] if self._mask_method else ["observation", *methods]
         return BadData(f"{moment}, {problem}", definition(self.env, *methods))
+
+    def _shaped(self, shaping: Shaping, reward: float, terminated: bool, truncated: bool) -> tuple[float, bool, bool]:
+        life_lost = shaping.ends_at_lost_life and bool(self.info.get(LIFE_LOST))
+        self.goes_on = life_lost and not (terminated or truncated)
+        if shaping.clips_rewards:
+            reward = min(1.0, max(-1.0, reward))
+        return reward, terminated or life_lost, truncated and not life_lost
 
     def _accept_terminal(self, obs: Any, info: Any, rows: list[Array], i: int) -> None:
         self.observations.write_terminal(obs, rows, i)

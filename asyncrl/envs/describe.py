@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
+from asyncrl.envs import text
 from asyncrl.envs.layers import mask_reader
-from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Description, Spaces, Tree, compact
+from asyncrl.envs.spaces import Description, Spaces, Tree, compact
 from asyncrl.errors import ConfigError
+from asyncrl.recipe import EDITION
 
 
-def describe_env(env: Any, obs: Any, info: Any) -> Spaces:
+def describe_env(env: Any, obs: Any, info: Any, edition: int = EDITION) -> Spaces:
     """The env's spaces. Its first observation and info show whether it masks actions."""
     description: Description = {
-        "observation": describe(env.observation_space, "observation"),
+        "observation": describe(env.observation_space, "observation", edition),
         "action": describe(env.action_space, "action"),
         "mask": None,
+        "edition": edition,
     }
     spaces = Spaces(description)
     for tree, name in ((spaces.observation, "observation"), (spaces.action, "action")):
@@ -35,16 +38,20 @@ def describe_env(env: Any, obs: Any, info: Any) -> Spaces:
     return Spaces(description)
 
 
-def describe(space: Any, name: str) -> Description:
+def describe(space: Any, name: str, edition: int = EDITION) -> Description:
     if isinstance(space, gym.Dict):
         # Sorted, so that envs and checkpoints agree on the leaves whatever order the keys were written in.
         items = sorted(space.spaces.items(), key=lambda item: str(item[0]))
-        described = {"kind": "Dict", "items": [[key, describe(part, f"{name}[{key!r}]")] for key, part in items]}
+        described = {
+            "kind": "Dict",
+            "items": [[key, describe(part, f"{name}[{key!r}]", edition)] for key, part in items],
+        }
         # An env may go through an action's values in the order of its space.
         reordered = name.startswith("action") and list(space.spaces) != [key for key, _ in items]
         return {**described, "order": list(space.spaces)} if reordered else described
     if isinstance(space, gym.Tuple):
-        return {"kind": "Tuple", "items": [[i, describe(part, f"{name}[{i}]")] for i, part in enumerate(space.spaces)]}
+        parts = [[i, describe(part, f"{name}[{i}]", edition)] for i, part in enumerate(space.spaces)]
+        return {"kind": "Tuple", "items": parts}
     if isinstance(space, gym.Box):
         return _leaf("Box", space, space.low, space.high)
     if isinstance(space, gym.Discrete):
@@ -54,7 +61,10 @@ def describe(space: Any, name: str) -> Description:
     if isinstance(space, gym.MultiBinary):
         return _leaf("MultiBinary", space, 0, 1)
     if name.startswith("observation") and isinstance(space, gym.Space) and np.dtype(space.dtype).kind == "U":
-        return {"kind": "Text", "shape": [TEXT_WORDS], "dtype": "int16", "low": 0, "high": TEXT_VOCABULARY - 1}
+        codes = {"kind": "Text", "dtype": "int16", "low": 0, "high": text.VOCABULARY - 1}
+        if edition == 1:
+            return {**codes, "shape": [text.FEWEST_TOKENS]}
+        return {**codes, "shape": [text.tokens_for(getattr(space, "max_length", None))], "with_signs": True}
     raise ConfigError(
         f"The env's {name} space is {space!r}, which asyncrl cannot use. Turn it into Box, Discrete, MultiDiscrete "
         "or MultiBinary, or a Dict or Tuple of these, with a wrapper in env.wrappers (pad what varies in length)."

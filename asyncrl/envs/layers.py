@@ -25,9 +25,19 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
 
 
+def all_layers(env: Any) -> list[Any]:
+    """`layers`, and then those of an old gym env under shimmy's adapter."""
+    found = layers(env)
+    inner = getattr(found[-1], "__dict__", {}).get("gym_env")
+    while inner is not None:
+        found.append(inner)
+        inner = inner.env if getattr(inner, "unwrapped", inner) is not inner and hasattr(inner, "env") else None
+    return found
+
+
 def innermost(env: Any) -> Any:
     """Also looks through an adapter that is no Gymnasium wrapper, and keeps an env as `env` or `_env`."""
-    inner = layers(env)[-1]
+    inner = all_layers(env)[-1]
     for name in ("env", "_env"):
         held = getattr(inner, "__dict__", {}).get(name)
         if isinstance(held, gymnasium.Env | VectorEnv) and held is not inner:
@@ -42,8 +52,9 @@ def is_coroutine(env: Any) -> bool:
 
 def has_time_limit(env: Any) -> bool:
     """Whether every episode is known to end. An Atari emulator has a limit in frames."""
-    found = layers(env)
-    return any(isinstance(layer, wrappers.TimeLimit) for layer in found) or hasattr(found[-1], "ale")
+    found = all_layers(env)
+    limited = any(isinstance(layer, wrappers.TimeLimit) or type(layer).__name__ == "TimeLimit" for layer in found)
+    return limited or hasattr(found[-1], "ale")
 
 
 def mask_reader(env: Any) -> Callable[[], Any] | None:
@@ -59,7 +70,9 @@ def mask_reader(env: Any) -> Callable[[], Any] | None:
 
 def definition(env: Any, *methods: str) -> str:
     """The `file:line` of the outermost of these methods that the user wrote, or else of the innermost env's."""
-    places = [place for layer in layers(env) for function in _code_for(layer, methods) if (place := place_of(function))]
+    places = [
+        place for layer in all_layers(env) for function in _code_for(layer, methods) if (place := place_of(function))
+    ]
     return next(filter(is_users_file, places), places[-1] if places else "")
 
 

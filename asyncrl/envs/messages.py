@@ -58,6 +58,6 @@ class EnvFailed:
 
 @dataclass(frozen=True)
 class EnvSlow:
-    """A coroutine env is half way to its deadline."""
+    """A warning, such as that a coroutine env is half way to its deadline."""
 
     fault: Fault

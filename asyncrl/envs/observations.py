@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import reprlib
-import zlib
 from collections.abc import Callable, Mapping, Sized
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Leaf, Spaces
+from asyncrl.envs import text
+from asyncrl.envs.spaces import Leaf, Spaces
 from asyncrl.envs.values import as_numbers, as_shaped
 from asyncrl.errors import BadData
 from asyncrl.rollout.data import Array
@@ -139,7 +137,7 @@ def _writer(leaf: Leaf, k: int) -> Write:
             value = held.item()
         if not isinstance(value, str):
             raise BadData(f"{leaf.name} is {reprlib.repr(value)}, expected text")
-        rows[k][i] = _word_codes(value)
+        rows[k][i] = text.codes(value, shape[0], leaf.with_signs, leaf.name)
 
     return {"Box": write_box, "Text": write_text}.get(leaf.kind, write_choices)
 
@@ -194,12 +192,3 @@ def _flattened(mask: Any) -> Array:
     if in_parts and (parts := [_flattened(part) for part in mask if part is not None]):
         return np.concatenate(parts)
     return as_numbers(mask, "the action mask").ravel()
-
-
-@lru_cache(maxsize=4096)
-def _word_codes(text: str) -> Array:
-    """The first words, each hashed to a code that is the same in every process. 0 pads."""
-    codes = np.zeros(TEXT_WORDS, np.int16)
-    words = re.findall(r"\w+", text.lower())[:TEXT_WORDS]
-    codes[: len(words)] = [1 + zlib.crc32(word.encode()) % (TEXT_VOCABULARY - 1) for word in words]
-    return codes

@@ -11,8 +11,6 @@ import numpy as np
 
 from asyncrl.rollout.data import Array, ArraySpec
 
-TEXT_WORDS = 32
-TEXT_VOCABULARY = 2048
 #: An env's spaces as plain data. `Spaces` interprets it.
 Description = dict[str, Any]
 Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text"]
@@ -29,6 +27,8 @@ class Leaf:
     dtype: np.dtype[Any]
     low: Array
     high: Array
+    #: For Text: whether signs and capitals count.
+    with_signs: bool = False
 
     @property
     def size(self) -> int:
@@ -41,7 +41,7 @@ class Leaf:
 
     def summary(self, *, bounds: bool) -> str:
         if self.kind == "Text":
-            return "Text"
+            return f"Text of up to {self.size} {'tokens' if self.with_signs else 'words'}"
         text = f"{self.kind}{self.shape or ''} {self.dtype}"
         if self.kind == "Box" and not bounds:
             return text
@@ -106,7 +106,7 @@ def _leaves(node: Description, name: str, path: tuple[Any, ...]) -> Iterator[Lea
     else:
         shape, dtype = tuple(node["shape"]), np.dtype(node["dtype"])
         low, high = (np.broadcast_to(np.array(node[side], dtype), shape) for side in ("low", "high"))
-        yield Leaf(name, path, node["kind"], shape, dtype, low, high)
+        yield Leaf(name, path, node["kind"], shape, dtype, low, high, node.get("with_signs", False))
 
 
 def _assemble(node: Description, values: Iterator[Any]) -> Any:

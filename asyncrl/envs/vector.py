@@ -28,11 +28,11 @@ class Vector:
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         self.mode = AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
         #: Those of Gymnasium's SyncVectorEnv.
-        self._parts = getattr(layers(env)[-1], "envs", None) if isinstance(env, VectorEnv) else None
-        if isinstance(self._parts, list):
-            if len({id(innermost(part)) for part in self._parts}) < len(self._parts):
+        self.parts = getattr(layers(env)[-1], "envs", None) if isinstance(env, VectorEnv) else None
+        if isinstance(self.parts, list):
+            if len({id(innermost(part)) for part in self.parts}) < len(self.parts):
                 raise ConfigError(ONE_OBJECT)
-            for part in self._parts:
+            for part in self.parts:
                 refuse_running_statistics(part)
         self.action_masks = _mask_method(env)
 
@@ -40,8 +40,8 @@ class Vector:
     def has_time_limit(self) -> bool:
         """Whether every episode is known to end."""
         inner = layers(self.env)[-1]
-        if isinstance(self._parts, list):
-            return all(map(has_time_limit, self._parts))
+        if isinstance(self.parts, list):
+            return all(map(has_time_limit, self.parts))
         holders = (inner, getattr(inner, "spec", None), getattr(getattr(inner, "spec", None), "config", None))
         if isinstance(inner, AsyncVectorEnv):
             holders = inner.get_attr("spec")
@@ -123,20 +123,25 @@ class Single(gymnasium.Env[Any, Any]):
         self.vector, self.close = vector, vector.close  # type: ignore[method-assign]
         if masks := vector.action_masks:
             self.action_masks = lambda: masks()[0]
+        self.metadata = getattr(vector.env, "metadata", {})
         self.observation_space, self.action_space = vector.observation_space, vector.action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.vector.reset(seed=seed)
-        return row_of(obs, 0), info_of(info, 0)
+        self._obs = row_of(obs, 0)
+        return self._obs, info_of(info, 0)
 
     def step(self, action: Any) -> Any:
         obs, rewards, terminated, truncated, info = self.vector.step(self.vector.batched([action]))
         ended = terminated[0] or truncated[0]
-        obs, info = self.vector.ending(obs, info, 0) if ended else (row_of(obs, 0), info_of(info, 0))
-        return obs, rewards[0], terminated[0], truncated[0], info
+        self._obs, info = self.vector.ending(obs, info, 0) if ended else (row_of(obs, 0), info_of(info, 0))
+        return self._obs, rewards[0], terminated[0], truncated[0], info
 
     def render(self) -> Any:
-        return self.vector.env.render()[0]
+        if hasattr(layers(self.vector.env)[-1], "ale"):  # it shows nothing but its stacks of frames
+            return self._obs[-1]
+        frames = self.vector.env.render()
+        return None if frames is None else frames[0]
 
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:

@@ -42,6 +42,7 @@ class Evaluator(EnvService):
         envs, env, rows = self.envs, self._env, self._rows
         assert env is not None
         env.require(self._policy.spaces)
+        env.use_shaping()  # for the policy's memory, which must run as it did in training
         seed_globals(seed)
         envs.reset(env, rows, seed)
         self._policy.reset(seed)
@@ -52,6 +53,9 @@ class Evaluator(EnvService):
                 recorder.capture()
             self.heartbeat.proceed(Phase.POLICY)
             reward, terminated, truncated = envs.step(env, self._policy.act_on_rows(rows, sample, reward), rows)
+            if env.goes_on:
+                self._policy.reset()
+                reward, terminated = 0.0, False
         if recorder:
             recorder.capture()
             recorder.finish()

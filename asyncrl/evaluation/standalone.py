@@ -38,7 +38,7 @@ async def evaluate(
     checkpoint, folders = relocated(checkpoint)
     config = validate(merge(_with_secrets(checkpoint), settings))
     context = Context.create(config, 0, folders)
-    context.recipe, events = replace(context.recipe, render=bool(video)), context.events
+    context.recipe, events = replace(context.recipe.as_stored(checkpoint.meta), render=bool(video)), context.events
     events.listeners.append(listener)
     for problem in damaged.values():
         events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")

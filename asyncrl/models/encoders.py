@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from asyncrl import references
 from asyncrl.config.schema import ModelConfig
-from asyncrl.envs.spaces import TEXT_VOCABULARY, TEXT_WORDS, Leaf, Spaces
+from asyncrl.envs.spaces import Leaf, Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models import layers
 from asyncrl.models.normalizer import Standardizer
@@ -111,11 +111,12 @@ class Choices(Part):
 class Words(Part):
     """A sum of word embeddings, each gated by its place so that order matters."""
 
-    def __init__(self) -> None:
+    def __init__(self, leaf: Leaf) -> None:
         super().__init__()
-        self.size, self.summary = _EMBEDDING, f"embedding of its first {TEXT_WORDS} words"
-        self.table = nn.Embedding(TEXT_VOCABULARY, _EMBEDDING, padding_idx=0)
-        self.places = nn.Parameter(1 + 0.5 * torch.randn(TEXT_WORDS, _EMBEDDING))
+        self.size = _EMBEDDING
+        self.summary = f"embedding of its first {leaf.size} words" + " and signs" * leaf.with_signs
+        self.table = nn.Embedding(int(leaf.high.max()) + 1, _EMBEDDING, padding_idx=0)
+        self.places = nn.Parameter(1 + 0.5 * torch.randn(leaf.size, _EMBEDDING))
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = (self.table(x.long()) * self.places).sum(1)
@@ -232,7 +233,7 @@ def set_precision(networks: nn.Module, precision: str) -> None:
 
 def _part_for(leaf: Leaf, config: ModelConfig) -> Part:
     if leaf.kind == "Text":
-        return Words()
+        return Words(leaf)
     if leaf.kind in ("Discrete", "MultiDiscrete"):
         return Choices(leaf)
     if (axis := image_axis(leaf)) is not None:

@@ -53,7 +53,8 @@ class Rollout(Generic[A]):
     """T real transitions in each of B columns, time-major. One column is one env; nothing is normalised.
 
     Row t + 1 of `obs` follows row t, except after a terminated or truncated step, where it starts the next episode.
-    An episode that a fault cut short ends in a truncation whose `episode_lengths` is 0.
+    An episode that a fault cut short ends in a truncation whose `episode_lengths` is 0. So is that of a
+    terminated step after which the env's episode goes on, as when an Atari game has lives left.
     """
 
     obs: list[A] = _declare(Axes.OBSERVATION)

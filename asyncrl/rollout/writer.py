@@ -96,7 +96,7 @@ class RolloutWriter:
             store.truncated[at] = True
             for final, leaf in zip(store.final_obs, self._obs, strict=True):
                 final[at] = leaf[i]
-        self._episodes[i] += 1
+        self._episodes[i] += length > 0
 
     def commit(self, which: Positions, rewards: Sequence[float] | Array) -> None:
         """Make these envs' steps whole. From here on, no fault loses them."""

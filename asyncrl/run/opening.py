@@ -40,7 +40,10 @@ async def open_run(
         except CheckpointError as error:
             outcome = "Nothing in the directory was changed."
             raise RunFailed(Fault("disk", "cannot be resumed", str(error), outcome=outcome)) from None
-        return Context.create(with_env_count(locked[0].config), locked[0].invocation, locked[0].folders)
+        context = Context.create(with_env_count(locked[0].config), locked[0].invocation, locked[0].folders)
+        if checkpoint := locked[0].checkpoint:
+            context.recipe = context.recipe.as_stored(checkpoint.meta)
+        return context
 
     def release() -> None:
         for taken in locked:

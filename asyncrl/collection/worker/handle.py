@@ -11,7 +11,7 @@ from asyncrl.collection.placement import WorkerLife, needs_timing
 from asyncrl.collection.worker.messages import Assignment
 from asyncrl.envs.messages import EnvFailed, EnvSlow
 from asyncrl.envs.supervised import EnvGroup
-from asyncrl.errors import Fault
+from asyncrl.errors import Fault, Phase
 from asyncrl.process.child import Child
 from asyncrl.rollout.data import Array
 from asyncrl.telemetry.status import WorkerStatus
@@ -78,7 +78,9 @@ class WorkerHandle(EnvGroup["Worker"]):
 
     def explain(self, fault: Fault) -> Fault:
         started, wanted = self._pool.most_envs_alive, self.context.config.env.count
-        if self.ready.is_set() or not 0 < started < wanted:
+        # An env counts as started once it is built, so a failing reset shows a shortage only if another has worked.
+        fits = fault.phase == Phase.BUILD or (fault.phase == Phase.RESET and self._pool.probe.value is not None)
+        if self.ready.is_set() or fault.kind == "bad_data" or not fits or not 0 < started < wanted:
             return fault
         advice = f"Only {started} of {wanted} envs started. If no more can exist at once, set env.count={started}."
         if self.envs_alive == 1:

@@ -14,7 +14,8 @@ from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.plain import PlainDriver
 from asyncrl.envs.drivers.vector import VectorDriver
 from asyncrl.envs.local import EnvService
-from asyncrl.envs.messages import EnvProbe, EnvRules, StepTiming
+from asyncrl.envs.messages import EnvProbe, EnvRules, EnvSlow, StepTiming
+from asyncrl.envs.notices import forward_warnings
 from asyncrl.envs.probe import time_steps
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import Phase
@@ -49,6 +50,7 @@ class Worker(EnvService):
 
             kind = CoroutineDriver
         self._indices, self._spaces = indices, Spaces(probe.spaces)
+        forward_warnings(lambda warning: notify(EnvSlow(warning)))
         driver = kind(self.envs, indices, self._spaces, rules, notify)
         driver.start(self._first)
         self._driver, self._first = driver, None

@@ -90,7 +90,10 @@ class PlainDriver(Driver):
         for indices, cause in failed.items():
             self._recovery.discard(indices, cause)
         for position in ended:
-            self._reset(envs[position], position)
+            if envs[position].goes_on:
+                self._writer.start_episode(position)
+            else:
+                self._reset(envs[position], position)
 
     def _reset(self, env: CheckedEnv, position: int) -> None:
         self._heartbeat.enter(Phase.RESET, env.index)
@@ -107,6 +110,7 @@ class PlainDriver(Driver):
         self._take(*self._local.open(envs.start))
 
     def _take(self, env: CheckedEnv, first_obs: list[Array]) -> None:
+        env.use_shaping()
         self._adopt(env, first_obs)
         self._envs[env.index - self._indices.start] = env
 
