@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from asyncrl.config import Config
     from asyncrl.policy.saved import Policy
     from asyncrl.run.run import Run
+    from asyncrl.vector.opening import make_vec
 
 __all__ = [
     "CheckpointError",
@@ -22,15 +23,23 @@ __all__ = [
     "RunFailed",
     "evaluate",
     "load_policy",
+    "make_vec",
     "start",
     "train",
 ]
 
 # Every child process imports this package, and most need neither pydantic nor torch.
-_ON_DEMAND = {"Config": "asyncrl.config", "Policy": "asyncrl.policy.saved", "Run": "asyncrl.run.run"}
+_ON_DEMAND = {
+    "Config": "asyncrl.config",
+    "Policy": "asyncrl.policy.saved",
+    "Run": "asyncrl.run.run",
+    "make_vec": "asyncrl.vector.opening",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sb3":
+        return importlib.import_module("asyncrl.sb3")
     if name not in _ON_DEMAND:
         raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
     return getattr(importlib.import_module(_ON_DEMAND[name]), name)

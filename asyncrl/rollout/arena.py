@@ -36,12 +36,12 @@ class ArenaPlan:
 
     @property
     def size(self) -> int:
-        carver = _Carver(None)
+        carver = Carver(None)
         self._build(carver)
         return carver.offset
 
     def open(self, memory: mmap) -> Arena:
-        return self._build(_Carver(memory))
+        return self._build(Carver(memory))
 
     def _build(self, new: Allocate) -> Arena:
         return Arena(
@@ -52,7 +52,7 @@ class ArenaPlan:
         )
 
 
-class _Carver:
+class Carver:
     """Cuts arrays out of `memory` one after another. With no memory it only adds up their sizes."""
 
     def __init__(self, memory: mmap | None) -> None:

@@ -1,0 +1,103 @@
+"""One worker, as the supervisor sees it, and the news of it that the user's thread gets."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from asyncrl.envs.messages import EnvFailed, EnvSlow, StepTiming
+from asyncrl.envs.supervised import EnvGroup
+from asyncrl.errors import Fault
+from asyncrl.process.child import Child, ChildFault
+from asyncrl.vector.line import Line
+
+if TYPE_CHECKING:
+    from asyncrl.vector.service import VectorWorker
+    from asyncrl.vector.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class WorkerUp:
+    """From now on the line is the user's thread's to close, which it does when the worker is lost."""
+
+    number: int
+    line: Line
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    """Its process has ended, and so writes to shared memory no more."""
+
+    number: int
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class EnvLost:
+    index: int
+    fault: Fault
+
+
+class WorkerHandle(EnvGroup["VectorWorker"]):
+    def __init__(self, supervisor: Supervisor, number: int, envs: range) -> None:
+        service = "asyncrl.vector.service:VectorWorker"
+        super().__init__(supervisor.context, f"worker {number}", service, envs, supervisor.health)
+        self._role = replace(self._role, direct=True)
+        self._supervisor, self._number = supervisor, number
+        self._line: Line | None = None
+        self._cause = _ON_REQUEST
+
+    async def work(self, child: Child[VectorWorker]) -> None:
+        supervisor, context = self._supervisor, self.context
+        await self.load(child, context.seeds.at(self._number, self.incarnation))
+        if supervisor.plan.value is None:
+            await self._probe(child)
+        plan = await supervisor.plan.get()
+        self.limit_each_env = plan.probe.coroutine
+        assert child.direct is not None
+        self._line, self._cause, self.state = Line(child.direct), _ON_REQUEST, "collecting"
+        child.may_rest = self._line.is_our_turn
+        supervisor.tell(WorkerUp(self._number, self._line))
+        await child.during(child.call(child.service.serve, context.children.segment, plan, self.envs, self.rules))
+        raise ChildFault(child.attribute(Fault("crash", "closed its socket to the trainer")))
+
+    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+        super().on_notice(notice)
+        if isinstance(notice, EnvFailed) and self._verdict is None:
+            assert self.child is not None
+            self._supervisor.tell(EnvLost(notice.envs.start, self.child.attribute(notice.fault)))
+
+    def judge(self, fault: Fault) -> float:
+        pause_s = super().judge(fault)
+        self._cause = fault
+        return pause_s
+
+    def replace_on_request(self) -> None:
+        if self.child and self._line:
+            self.child.dismiss(self.child.attribute(_ON_REQUEST))
+
+    async def retire(self) -> None:
+        if self.child is None or self.child.direct is None:
+            return
+        with contextlib.suppress(OSError):  # this wakes a worker that waits for the user's thread
+            self.child.direct.shutdown(socket.SHUT_RDWR)
+        await super().retire()
+        if self._line is None:
+            self.child.direct.close()
+        elif self.state == "restarting":
+            self._supervisor.tell(WorkerLost(self._number, self._cause))
+        self._line = self.child.direct = None
+
+    async def _probe(self, child: Child[VectorWorker]) -> None:
+        probe = await child.call(child.service.probe)
+        timing: StepTiming | None = None
+        try:
+            if self._supervisor.needs_timing(probe):
+                timing = await child.call(child.service.time_first)
+        finally:  # an env that crashes while it is timed is not timed again
+            self._supervisor.settle(probe, timing)
+
+
+_ON_REQUEST = Fault("requested", "was replaced after an interrupt")

@@ -1,0 +1,155 @@
+"""Coroutine envs take their requests side by side, each under its own deadline, and each replies when it is done."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.envs.build import Built
+from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.drivers.env_task import EnvTask
+from asyncrl.envs.messages import EnvSlow
+from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
+from asyncrl.envs.simulators import CANNOT_TELL
+from asyncrl.errors import NeedsFreshProcess, Phase
+from asyncrl.process.framing import Unframer
+from asyncrl.process.serve import fault_from, notify
+from asyncrl.process.timing import LONGEST_TICK_S
+from asyncrl.vector.hosts.base import Host
+from asyncrl.vector.messages import Kind, Revival
+from asyncrl.vector.pickling import unpack
+
+_TICK_S = 0.1
+_CLOSE_AFTER_FAULT_S = 0.5
+
+
+class CoroutineHost(Host):
+    """Each env keeps one task for all its calls, as a timeout or a connection of its own may be tied to that task."""
+
+    def serve(self, line: socket.socket) -> None:
+        self._loop = loop = self._local.loop
+        self._tasks = {index: EnvTask(index, index, self._heartbeat) for index in self._indices}
+        self._requests: dict[int, asyncio.Queue[tuple[Kind, Any, Revival | None]]] = {
+            index: asyncio.Queue() for index in self._indices
+        }
+        self._has_reply, self._stopping = asyncio.Event(), False
+        line.setblocking(False)
+        for task in self._tasks.values():
+            task.running = loop.create_task(self._keep(task))
+        self._running = [task.running for task in self._tasks.values()]
+        self._running += map(loop.create_task, (self._read(line), self._write(line), self._watch_deadlines()))
+        ended, _ = loop.run_until_complete(asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))
+        ended.pop().result()
+
+    def stop(self) -> None:
+        """Cancel the envs' calls, and close them side by side."""
+        self._stopping = True
+        self._heartbeat.enter(Phase.CLOSE)
+        for each in self._running:
+            each.cancel()
+        self._loop.run_until_complete(asyncio.wait(self._running, timeout=_TICK_S))
+        closing = [self._loop.create_task(self._close(task)) for task in self._tasks.values()]
+        self._loop.run_until_complete(asyncio.wait(closing))
+        for each in closing:
+            if not each.cancelled():  # as when `close` awaits a task that it has just cancelled
+                each.result()
+
+    async def _read(self, line: socket.socket) -> None:
+        unframer = Unframer()
+        with contextlib.suppress(ConnectionError):
+            while data := await self._loop.sock_recv(line, 1 << 16):
+                for request in unframer.feed(data):
+                    kind, indices, packed, revivals = pickle.loads(request)
+                    for index, argument in zip(indices, unpack(packed), strict=True):
+                        self._requests[index].put_nowait((kind, argument, revivals.get(index)))
+
+    async def _write(self, line: socket.socket) -> None:
+        """One reply carries all that have finished since the last."""
+        with contextlib.suppress(ConnectionError):
+            while await self._has_reply.wait():
+                self._has_reply.clear()
+                await self._loop.sock_sendall(line, self._take_reply())
+
+    async def _keep(self, task: EnvTask) -> None:
+        index = task.index
+        while True:
+            kind, argument, revival = await self._requests[index].get()
+            try:
+                if kind == "step":
+                    await self._step(task, self._envs[index], argument)
+                else:
+                    await self._perform(kind, index, argument, revival)
+                if task.overdue:  # a call that timed out is a fault, whatever the env made of its cancellation
+                    raise TimeoutError
+            except BaseException as error:  # an env may raise CancelledError or SystemExit of its own
+                if self._stopping or isinstance(error, GeneratorExit):
+                    return
+                if isinstance(error, NOT_AN_ENVS_FAULT):
+                    raise
+                await self._recover(task, error)
+            else:
+                self._reply.done.append(index)
+                self._has_reply.set()
+
+    async def _step(self, task: EnvTask, env: CheckedEnv, action: Any) -> None:
+        index, buffers = env.index, self._buffers
+        buffers.terminated[index] = buffers.truncated[index] = False
+        if index in self._ended:
+            buffers.rewards[index] = 0.0
+            info = await self._reset(env)
+        else:
+            task.step = env.steps + 1
+            result = await task.call(Phase.STEP, env.env.step, action)
+            buffers.rewards[index], terminated, truncated = env.accept_step(result, buffers.obs, index)
+            if self._parts.object_paths:
+                self._keep_objects(env, result[0])
+            info = await self._end_episode(env, result, terminated) if terminated or truncated else env.info
+        env.check_values(buffers.obs, index)
+        self._keep_info(index, info)
+        buffers.steps[index] += 1
+
+    async def _recover(self, task: EnvTask, error: BaseException) -> None:
+        was_built = task.index in self._envs
+        self._report(task.index, task.overdue or fault_from(error, task.reading()))
+        self._has_reply.set()
+        task.running.uncancel()
+        try:
+            async with asyncio.timeout(_CLOSE_AFTER_FAULT_S):
+                await self._close(task)
+        except BaseException as consequence:
+            if self._stopping or isinstance(consequence, GeneratorExit):
+                raise
+            was_built = False
+        # Envs are built side by side, so nothing but a clean `close` shows that its simulator is gone.
+        if not was_built and self._local.simulators.any():
+            raise NeedsFreshProcess(CANNOT_TELL)
+        await asyncio.sleep(self._recovery.schedule(task.indices, error))
+
+    async def _close(self, task: EnvTask) -> None:
+        task.overdue = None
+        await task.call(Phase.CLOSE, self._local.release(task.index))
+
+    async def _watch_deadlines(self) -> None:
+        last = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            elapsed_s, last = min(now - last, LONGEST_TICK_S), now
+            self._heartbeat.enter(Phase.LOOP)
+            for task in self._tasks.values():
+                if warning := task.watch(elapsed_s, self._rules):
+                    notify(EnvSlow(warning))
+                if task.stuck and task.overdue:
+                    self._report(task.index, task.overdue)
+                    raise NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call")
+
+    async def _invoke(self, index: int, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await self._tasks[index].call(phase, function, *args, **kwargs)
+
+    async def _create(self, index: int) -> Built:
+        return self._local.adopt(index, await self._invoke(index, Phase.BUILD, self._local.maker.create, index))
