@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import cloudpickle
-import loky
 
 from asyncrl.config import Config
 from asyncrl.config.secrets import Redactor
 from asyncrl.config.stored import env_objects
 from asyncrl.errors import ConfigError
 from asyncrl.process.children import Children
+from asyncrl.process.system import cpu_count
 from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
 from asyncrl.telemetry.events import Events
@@ -63,7 +63,7 @@ class Context:
         """Blocks, while it reads the user's code and counts the cores. Modules are also looked for in `folders`."""
         seeds, events = Seeds(config.seed or 0, (invocation,)), Events(Redactor(config))
         recipe = _make_recipe(config, folders)
-        return cls(config, recipe, seeds, loky.cpu_count(), Children(), events, str(Path.cwd()), env_objects(config))
+        return cls(config, recipe, seeds, cpu_count(), Children(), events, str(Path.cwd()), env_objects(config))
 
 
 class SetOnce(Generic[T]):

@@ -14,13 +14,12 @@ import time
 from pathlib import Path
 from statistics import median
 
-import loky
-
+from asyncrl.process.system import cpu_count
 from benchmarks.live import output_of, running
 from benchmarks.workloads import WORKLOADS, Workload, steady_rate
 
 RESULTS = Path("runs/speed")
-CORES = loky.cpu_count()
+CORES = cpu_count()
 
 
 def ours(workload: Workload, seconds: float, *words: str) -> float:

@@ -48,7 +48,7 @@ async def history(run: Run, request: web.Request) -> web.Response:
 
 async def metrics(run: Run, request: web.Request) -> web.Response:
     return web.Response(
-        body=prometheus.render(run.lifetime.snapshot()), headers={"Content-Type": prometheus.CONTENT_TYPE}
+        body=prometheus.render(run, run.lifetime.snapshot()), headers={"Content-Type": prometheus.CONTENT_TYPE}
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -24,6 +25,7 @@ _GAUGES = {
     "elapsed_seconds": ("elapsed_s", "Time over all invocations"),
     "return_mean": ("return_mean", "Mean return of the last 100 episodes"),
 }
+_HIGHEST: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
 
 
 class _Snapshot(Collector):
@@ -48,8 +50,14 @@ class _Snapshot(Collector):
         yield _by("worker_memory_bytes", "worker", "Resident memory", memory)
 
 
-def render(status: dict[str, Any]) -> bytes:
-    return generate_latest(_Snapshot(status))
+def render(run: object, status: dict[str, Any]) -> bytes:
+    """A run that goes back to a checkpoint counts from there, and its counters here wait until it has caught up.
+
+    Prometheus would take a counter that falls for one that has started again, and count its whole value twice.
+    """
+    highest = _HIGHEST.setdefault(run, {})
+    highest.update({name: max(status[name], highest.get(name, 0)) for name in _COUNTERS})
+    return generate_latest(_Snapshot({**status, **highest}))
 
 
 def _by(name: str, label: str, meaning: str, values: dict[Any, float]) -> Metric:

@@ -31,6 +31,7 @@ P = ParamSpec("P")
 S = TypeVar("S", default=Any)
 T = TypeVar("T")
 TICK_S = 0.1
+_NO_STACK = "It has no stack to show: it is starting or has ended."
 _STACK_WAIT_S = 0.25
 #: How long an interpreter that has been told to end may sit idle, and how long it may take in all.
 _IDLE_EXIT_S, _LONGEST_EXIT_S = 1.0, 10.0
@@ -183,8 +184,8 @@ class Child(Executor, Generic[S]):
         async with self._asking:
             if (stopped := self.process.is_stopped()) and not wake:
                 return "", "It is stopped, by SIGSTOP or a debugger."
-            if not self.heartbeat.read().beats or self._transports[1].is_closing():
-                return "", "It has no stack to show: it is starting or has ended."
+            if self.lost.done() or not self.heartbeat.read().beats or self._transports[1].is_closing():
+                return "", _NO_STACK
             self._dump.clear()
             if not stopped:
                 self._transports[1].write(b"?")
@@ -192,6 +193,8 @@ class Child(Executor, Generic[S]):
                 # It is stopped or native code holds the GIL, so the frames stand still and are safe to read.
                 self.process.force_dump()
                 await self._await_dump(self.process.FORCED_DUMP_S)
+            if self.lost.done():  # the threads that would read the dump may be gone as well
+                return "", _NO_STACK
             where, stack = await self._read_dump()
             return where, stack or "It did not answer the request for its stack."
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 
-import psutil
+from asyncrl.process import limits
 
 if sys.platform == "win32":
     from asyncrl.process.windows import inside, launch, machine
@@ -29,16 +28,9 @@ Segment = machine.Segment
 try_lock = machine.try_lock
 free_descriptors = machine.free_descriptors
 quote = machine.quote
+memory_limit = limits.memory_limit
+cpu_count = limits.cpu_count
 
 # For a program that owns its process, as the command line does.
 stop_signals = machine.stop_signals
 run_main = machine.run_main
-
-
-def memory_limit() -> int:
-    """The bytes of memory that this machine, or the container around this process, can hold."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError), open(path) as file:  # noqa: PTH123
-            limits.append(int(file.read()))
-    return min(limits)

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 
 from asyncrl.rollout.data import Allocate, Array, ArraySpec
+
+
+def _fence() -> None:
+    """Keep memory accesses on either side in order, as other processes see them. x86 does so anyway; ARM does not.
+
+    Python has no such call, but no processor moves an access across both the release of a lock and its next taking.
+    """
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 class WeightBoard:
@@ -24,8 +36,10 @@ class WeightBoard:
         version = version or self.latest + 1
         place = version % len(self._copies)
         self._stamps[place] = 0
+        _fence()
         for name, array in self._copies[place].items():
             array[...] = weights[name]
+        _fence()
         self._stamps[place] = version
         self._latest[0] = version
         return version
@@ -36,7 +50,9 @@ class WeightBoard:
             version = version or self.latest
             place = version % len(self._copies)
             if self._stamps[place] == version:
+                _fence()
                 copy(self._copies[place])
+                _fence()
                 if self._stamps[place] == version:  # else it was overwritten under the reader
                     return version
             version = None

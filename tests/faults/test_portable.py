@@ -20,13 +20,25 @@ for module, names in (
     for name in names.split():
         vars(module).pop(name, None)
 """
+AS_UNDER_GVISOR = """
+import resource
+def setrlimit(which, limits, real=resource.setrlimit):
+    if which == 10:
+        raise ValueError("not allowed to raise maximum limit")
+    real(which, limits)
+resource.setrlimit = setrlimit
+"""
+
+
+def customize(cli, monkeypatch, code):
+    (site := cli.folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 
 @pytest.fixture
 def run(cli, monkeypatch):
-    (site := cli.folder / "site").mkdir()
-    (site / "sitecustomize.py").write_text(WITHOUT_LINUX)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    customize(cli, monkeypatch, WITHOUT_LINUX)
     return cli.start(*CENTRAL, "workers.step_timeout_s=3")
 
 
@@ -69,3 +81,15 @@ def test_with_portable_calls_only_it_trains_replaces_workers_and_cleans_up(run):
         run.process.kill()
         eventually(lambda: not any(map(alive, pids)), timeout_s=5)
         assert bystander.poll() is None
+
+
+def test_where_the_limit_cannot_be_set_children_start_and_are_cleaned_up(cli, monkeypatch):
+    customize(cli, monkeypatch, AS_UNDER_GVISOR)
+    (cli.folder / "mine.py").write_text(
+        "import subprocess, gymnasium\n"
+        "def make():\n"
+        "    print(subprocess.Popen(['sleep', '1000'], start_new_session=True).pid, file=open('pid', 'w'))\n"
+        "    return gymnasium.make('CartPole-v1')\n"
+    )
+    cli("check", "mine.py:make", "--steps", 5, "env.count=1")
+    assert not alive(int((cli.folder / "pid").read_text()))

@@ -16,6 +16,7 @@ import ray
 
 from asyncrl.collection.cluster.messages import NodeAssignment, NodeCommands, NodeReport
 from asyncrl.collection.cluster.sources import unpack_code
+from asyncrl.collection.cluster.variables import drop_rays_thread_count
 from asyncrl.collection.ledger import Slot
 from asyncrl.collection.local_pool import LocalPool, check_descriptors
 from asyncrl.collection.pool import SlotSource
@@ -123,7 +124,7 @@ class NodeAgent:
 
     def _prepare(self, mirror: Path) -> Context:
         assignment = self._assignment
-        os.environ["OMP_NUM_THREADS"] = "1"  # Ray sets it to the CPUs of the whole actor
+        drop_rays_thread_count()
         check_descriptors(len(assignment.workers) + 1)
         unpack_code(assignment.code, mirror)
         return Context(

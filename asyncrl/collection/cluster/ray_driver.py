@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from asyncrl.collection.cluster.messages import Incoming, Loss, Node, NodeAssignment, NodeCommands, NodeReport, Outgoing
 from asyncrl.collection.cluster.node import NodeAgent
+from asyncrl.collection.cluster.variables import FOR_ACTORS
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.process.serve import Service
@@ -29,8 +30,6 @@ from asyncrl.rollout.data import scatter
 _LOOK_S = 1.0
 _LEAST_START_S = 120.0
 _CLOSE_S = 15.0
-#: Else Ray, as an actor exits, kills its children and with them the janitor that would end their simulators.
-_ACTOR_ENVIRONMENT = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
 @dataclass
@@ -69,7 +68,11 @@ class RayDriver(Service):
             self._dismiss(self._agents[number])
         for assignment in outgoing.start:
             here = NodeAffinitySchedulingStrategy(assignment.node.id, soft=False)
-            options = {"num_cpus": assignment.cpus, "scheduling_strategy": here, "runtime_env": _ACTOR_ENVIRONMENT}
+            options = {
+                "num_cpus": assignment.cpus,
+                "scheduling_strategy": here,
+                "runtime_env": {"env_vars": FOR_ACTORS},
+            }
             actor: Any = ray.remote(NodeAgent).options(**options).remote(assignment)
             self._agents[assignment.number] = _Agent(assignment, actor)
         for number, agent in self._agents.items():

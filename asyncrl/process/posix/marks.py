@@ -19,9 +19,23 @@ CHILD_BITS = 24
 # Linux stopped enforcing this limit long ago but still hands it to every descendant. As a mark it outlives setsid,
 # a double fork, an emptied environment and a rewritten process title.
 _RLIMIT_LOCKS = 10
-BY_LIMIT = hasattr(resource, "prlimit") and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
 _KILL_TIMEOUT_S = 3.0
 _TRACKER_S = 1.5
+
+
+def _limit_can_be_a_mark() -> bool:
+    """Every process of a run comes to the same answer. gVisor, for one, reports the limit but lets nobody set it."""
+    if not hasattr(resource, "prlimit"):
+        return False
+    try:
+        limits = resource.prlimit(os.getpid(), _RLIMIT_LOCKS)
+        resource.setrlimit(_RLIMIT_LOCKS, limits)
+    except (OSError, ValueError):  # Python turns EPERM into a ValueError
+        return False
+    return bool(limits[1] == resource.RLIM_INFINITY)
+
+
+BY_LIMIT = _limit_can_be_a_mark()
 
 
 def own() -> int:
