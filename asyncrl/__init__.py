@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.api import evaluate, load_policy, start, train
+from asyncrl.api import compare, evaluate, load_policy, start, sweep, train
 from asyncrl.errors import CheckpointError, ConfigError, RunFailed
 
 if TYPE_CHECKING:
@@ -21,10 +21,12 @@ __all__ = [
     "Policy",
     "Run",
     "RunFailed",
+    "compare",
     "evaluate",
     "load_policy",
     "make_vec",
     "start",
+    "sweep",
     "train",
 ]
 

@@ -5,19 +5,23 @@ from __future__ import annotations
 import copy
 import importlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncrl.errors import ConfigError
 
 if TYPE_CHECKING:
     from asyncrl.config.sources import Settings, Target
+    from asyncrl.context import Share
     from asyncrl.policy.saved import Policy
+    from asyncrl.results.comparison import Score
     from asyncrl.run.run import Run
+    from asyncrl.sweeps.sweep import Plan, Sweep
 
 Folder = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def start(
@@ -66,6 +70,48 @@ def train(
             return await run.wait()
 
     return _block_on(whole_run)
+
+
+def sweep(
+    target: Target,
+    values: Mapping[str, Any],
+    *,
+    dir: Folder,
+    trials: int | None = None,
+    parallel: int | None = None,
+    metric: str = "return_mean",
+    minimize: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Train with every combination of `values`, or search among them with `trials`, and return the comparison.
+
+    `values` has a list for each dotted key or, in a search, a range such as "loguniform(1e-4,1e-2)". The other
+    keywords are settings of every run. The same call again continues. A run that fails gives a warning.
+    """
+    import warnings
+
+    from asyncrl.config.sources import from_keywords, from_target, merge
+    from asyncrl.sweeps.space import Space
+    from asyncrl.sweeps.sweep import Plan
+
+    space = Space.from_values(merge(from_target(target), from_keywords(settings)), values)
+    plan = Plan(space, Path(dir).expanduser().absolute(), trials, parallel, metric, minimize)
+    ended, scores = _block_on(lambda: run_sweep(plan, progress=progress, standalone=False))
+    for name, report in ended.failures.items():
+        warnings.warn(f"The run {name} failed. {report}", stacklevel=2)
+    return [score.to_json() for score in scores]
+
+
+def compare(
+    *dirs: Folder, metric: str = "return_mean", minimize: bool = False, plot: Folder | None = None
+) -> list[dict[str, Any]]:
+    """An entry for each group of runs under `dirs` that differ only in their seed, best first."""
+    from asyncrl.results import comparison
+
+    figure = None if plot is None else Path(plot)
+    scores = comparison.compare([Path(folder).expanduser() for folder in dirs], metric, minimize=minimize, plot=figure)
+    return [score.to_json() for score in scores]
 
 
 def evaluate(
@@ -117,7 +163,13 @@ def load_policy(
 
 @asynccontextmanager
 async def launch(
-    settings: Callable[[], Settings], folder: Folder | None, resume: bool, *, progress: bool, standalone: bool
+    settings: Callable[[], Settings],
+    folder: Folder | None,
+    resume: bool,
+    *,
+    progress: bool,
+    standalone: bool,
+    share: Share | None = None,
 ) -> AsyncIterator[Run]:
     """What `start` and the command line share. A `standalone` run serves HTTP by default and prints its failure."""
     await _import("asyncrl.run.opening")
@@ -135,7 +187,7 @@ async def launch(
                 await stack.enter_async_context(display.showing(run, report_failure=standalone))
             yield
 
-    async with open_run(settings, None if folder is None else Path(folder), resume, front_ends, pool_for) as run:
+    async with open_run(settings, None if folder is None else Path(folder), resume, front_ends, pool_for, share) as run:
         yield run
 
 
@@ -152,6 +204,21 @@ async def _relay_events(run: Run, on_event: Callable[[dict[str, Any], Run], obje
                 raise
 
 
+async def run_sweep(plan: Plan, *, progress: bool, standalone: bool) -> tuple[Sweep, list[Score]]:
+    """What `sweep` and the command line share."""
+    from asyncrl.cli.display.sweep import showing
+    from asyncrl.sweeps.sweep import Sweep
+
+    def resume(settings: Callable[[], Settings], folder: Path, share: Share) -> AbstractAsyncContextManager[Run]:
+        return launch(settings, folder, True, progress=False, standalone=standalone, share=share)
+
+    async with AsyncExitStack() as stack:
+        runs = stack.enter_context(closing(Sweep(plan, resume)))
+        if progress:
+            await stack.enter_async_context(showing(runs))
+        return runs, await runs.run()
+
+
 async def _import(name: str) -> Any:
     """Import on a thread: it takes long enough to stall the caller's loop."""
     import asyncio
@@ -161,7 +228,7 @@ async def _import(name: str) -> Any:
         return await asyncio.get_running_loop().run_in_executor(thread, importlib.import_module, name)
 
 
-def _block_on(work: Callable[[], Coroutine[Any, Any, dict[str, Any]]]) -> dict[str, Any]:
+def _block_on(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on a thread with a loop of its own, since a notebook's thread already has one running."""
     import asyncio
     import threading

@@ -9,6 +9,7 @@ _MODULES = {
     "video": ["imageio", "imageio_ffmpeg"],
     "onnx": ["onnx", "onnxscript"],
     "ray": ["ray"],
+    "search": ["optuna"],
 }
 
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import http.client
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from asyncrl.errors import CheckpointError, ConfigError, Fault
-from asyncrl.process.system import quote
-from asyncrl.storage import checkpoints
-from asyncrl.storage.layout import HTTP, STATUS, SUMMARY, is_live, read_json, require_run
-
-_FULL_BYTES = 64 << 10
+from asyncrl.errors import ConfigError
+from asyncrl.results.status import stored_status
+from asyncrl.storage.layout import HTTP, is_live, read_json, require_run
 
 
 class Unreachable(Exception):
@@ -27,25 +22,7 @@ def read_status(folder: Path) -> dict[str, Any]:
     try:
         return request(folder, "GET", "/status", timeout_s=2)
     except Unreachable:
-        pass
-    live = is_live(folder)
-    if (status := read_json(folder / STATUS)) is None:
-        if summary := read_json(folder / SUMMARY):
-            return summary
-        status = {"state": "starting", "steps": 0, "workers": [], "learner": {}, "dir": str(folder)}
-    if live:
-        return status
-    advice = f"Continue it with: asyncrl run --resume --dir {quote(str(folder))}"
-    error = Fault("killed", "ended with no summary: it was killed, or its machine went down", advice=advice)
-    if shutil.disk_usage(folder).free < _FULL_BYTES:
-        error = Fault("disk", "ended with no summary", "its disk is full", advice=f"Make room there. {advice}")
-    with contextlib.suppress(CheckpointError):  # on a full disk, the last status may be far older than the checkpoint
-        if (saved := checkpoints.find(folder)[0]).steps > status["steps"]:
-            status |= {"steps": saved.steps, "checkpoint": {"path": str(saved.path), "steps": saved.steps}}
-    for child in (*status["workers"], status["learner"], status.get("inference"), status.get("evaluator")):
-        if child:
-            child["state"] = "stopped"
-    return {**status, "state": "failed", "error": error.to_json(), "waiting_for": None, "eta_s": None}
+        return stored_status(folder)
 
 
 def request(folder: Path, method: str, route: str, body: Any = None, *, timeout_s: float = 30) -> dict[str, Any]:

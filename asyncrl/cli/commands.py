@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 from asyncrl import api, extras
-from asyncrl.cli import client, control
+from asyncrl.cli import client, control, many
 from asyncrl.cli.display import text
 from asyncrl.errors import ConfigError
+from asyncrl.results.status import find_runs
 from asyncrl.storage import checkpoints, layout
 
 if TYPE_CHECKING:
@@ -78,11 +79,12 @@ def check(words: tuple[str, ...], steps: int, in_process: bool, as_json: bool) -
 @click.argument("folder", metavar="[DIR]", required=False, type=_FOLDER)
 @_AS_JSON
 def status(folder: Path | None, as_json: bool) -> None:
-    """Show a run, live or ended. With no DIR, list the runs under ./runs."""
-    if folder is not None:
+    """Show a run, live or ended. If DIR is no run, list the runs under it; by default under ./runs."""
+    if folder is not None and (folder / layout.RECORD).is_file():
         found = client.read_status(folder)
         return _result(json.dumps(found) if as_json else text.overview(found))
-    folders = sorted(path.parent for path in Path("runs").glob(f"**/{layout.RECORD}"))
+    if not (folders := find_runs(folder or Path("runs"))) and folder is not None:
+        raise ConfigError(f"{folder} holds no run.")
     statuses = [{**client.read_status(path), "dir": str(path)} for path in folders]
     return _result(json.dumps(statuses) if as_json else text.listing(statuses))
 
@@ -150,7 +152,7 @@ def export(path: Path, file: Path, best: bool) -> None:
     _result(f"{file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
 
 
-for _command in control.COMMANDS:
+for _command in (*control.COMMANDS, *many.COMMANDS):
     commands.add_command(_command)
 
 

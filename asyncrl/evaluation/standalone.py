@@ -50,7 +50,7 @@ async def evaluate(
     for message in provenance.stranded_paths(checkpoint.meta, context):
         events.emit("relative_path", message)
     # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
-    handle = EvaluatorHandle(context, config.env.count + 1 if path.is_dir() and layout.is_live(path) else 0)
+    handle = EvaluatorHandle(context, layout.spare_env_index(path, config.env.count))
     result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
     if result.get("error"):
         result["error"] = events.redact(result["error"])

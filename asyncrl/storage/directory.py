@@ -19,7 +19,7 @@ from asyncrl.context import Context
 from asyncrl.errors import Fault
 from asyncrl.files import append, patiently, replacing, reserve
 from asyncrl.process import output
-from asyncrl.storage import best, checkpoints, layout, provenance, resuming
+from asyncrl.storage import best, checkpoints, invocation, layout, provenance, resuming
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.locking import LockedDirectory
 from asyncrl.storage.whereabouts import current_path
@@ -62,12 +62,15 @@ class RunDirectory:
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._disk, function, *args))
 
     async def open(self) -> None:
+        started = await self.blocking(invocation.describe, self._context)
+        if self.locked.provenance[-1:] != [started]:
+            self.locked.provenance.append(started)
+        if self.locked.fresh:  # first of all, or a kill would leave a folder that is neither empty nor a run
+            await self.record({})
         await self.remove(layout.HTTP)
         await self._attempt(layout.LOGS, lambda path: path.mkdir(exist_ok=True))
         await self._attempt(layout.EVENTS, _drop_torn_line)
         await self._attempt(layout.RESERVE, reserve, _SUMMARY_BYTES)
-        if self.locked.fresh:
-            await self.record({})
 
     async def announce_resume(self, chosen: dict[str, Any]) -> None:
         """Say what differs from the saved run, and set aside a best checkpoint that no longer compares."""
@@ -111,6 +114,7 @@ class RunDirectory:
             "replaced": locked.replaced,
             "given": locked.given,
             "origin": provenance.origin_of(self._context, self.path),
+            "provenance": locked.provenance,
         }
         # Both are handed to the thread at once, so that neither a cancellation nor a later change comes between.
         writes = (self.write_json(layout.RECORD, record), self._attempt(layout.CONFIG, _write_config, config))

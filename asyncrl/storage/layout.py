@@ -14,6 +14,8 @@ FORMAT = 2
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
 STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
 TENSORBOARD = "tensorboard"
+#: In the directory of a sweep, beside its runs.
+SWEEP, BEST, PLOT = "sweep.json", "best.yaml", "comparison.png"
 #: Holds room on the disk for the summary while the run is live.
 RESERVE = ".reserve"
 
@@ -34,6 +36,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except ValueError as error:
         raise ConfigError(f"{path} is damaged: {error}") from None
     return content
+
+
+def spare_env_index(path: Path, envs: int) -> int:
+    """An `env_index` that is in use neither by the run at `path`, which has `envs` envs, nor by a sweep around it."""
+    for folder in path.resolve().parents[:3]:  # `path` may be a checkpoint
+        if (folder / SWEEP).is_file() and is_live(folder):
+            return int((read_json(folder / SWEEP) or {})["spare_env_index"])
+    return envs + 1 if path.is_dir() and is_live(path) else 0
 
 
 def require_run(folder: Path) -> None:

@@ -48,14 +48,13 @@ class LockedDirectory:
     saved: Settings = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
+    #: How each invocation was started, unless that was just as the one before.
+    provenance: list[dict[str, Any]] = field(default_factory=list)
 
     def discard(self) -> None:
         """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
         if self.fresh:
-            for name in _OUR_FOLDERS:
-                shutil.rmtree(self.path / name, ignore_errors=True)
-            for name in (*_OURS, layout.RESERVE):
-                (self.path / name).unlink(missing_ok=True)
+            _remove_contents(self.path)
             with contextlib.suppress(OSError):
                 try:
                     (self.path / layout.LOCK).unlink()
@@ -76,7 +75,7 @@ def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> 
             raise ConfigError(f"{folder} holds no run to resume. Name an env or a config file to start one there.")
         config = _completed(validate(settings))
         folder, created = _create(folder, config)
-        lock = _lock(folder)
+        lock = take_lock(folder)
     except OSError as error:
         raise ConfigError(f"Cannot use {error.filename} for the run: {error.strerror}.") from None
     if taken := [name for name in (*_OURS, *_OUR_FOLDERS) if (folder / name).exists()]:
@@ -85,13 +84,29 @@ def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> 
     return LockedDirectory(folder, lock, config, created, fresh=True, given=[*flatten(settings)])
 
 
+def discard_untrained(folder: Path) -> None:
+    """Remove a run that failed before it trained, and leave any files of the user's."""
+    if not layout.is_live(folder) and not checkpoints.resumable(folder / checkpoints.FOLDER):
+        _remove_contents(folder)
+        with contextlib.suppress(OSError):
+            (folder / layout.LOCK).unlink()
+            folder.rmdir()
+
+
+def _remove_contents(folder: Path) -> None:
+    for name in _OUR_FOLDERS:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in (*_OURS, layout.RESERVE):
+        (folder / name).unlink(missing_ok=True)
+
+
 def _holds_run(folder: Path) -> bool:
     return (folder / layout.RECORD).exists() or bool(checkpoints.resumable(folder / checkpoints.FOLDER))
 
 
 def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDirectory:
     with contextlib.ExitStack() as on_error:
-        lock = on_error.enter_context(_lock(folder))
+        lock = on_error.enter_context(take_lock(folder))
         if not resume:
             raise ConfigError(f"{folder} already holds a run. Continue it with --resume, or choose another --dir.")
         record = layout.read_json(folder / layout.RECORD) or {"format": layout.FORMAT, "invocation": 0, "chosen": {}}
@@ -110,6 +125,7 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
     now, earlier = flatten(settings), [] if starts_over else record.get("given") or _not_default(saved)
     locked.inherited = [key for key in dict.fromkeys([*earlier, *replaced]) if key not in now]
     locked.given, locked.saved, locked.folders = [*locked.inherited, *now], saved, folders
+    locked.provenance = [] if starts_over else record.get("provenance", [])
     return locked
 
 
@@ -180,11 +196,11 @@ def _create(folder: Path | None, config: Config) -> tuple[Path, list[Path]]:
     return path, created
 
 
-def _lock(folder: Path) -> IO[bytes]:
+def take_lock(folder: Path, owner: str = "run") -> IO[bytes]:
     file = (folder / layout.LOCK).open("ab")
     for _ in range(10):  # `asyncrl status` holds it for an instant
         if try_lock(file):
             return file
         time.sleep(0.03)
     file.close()
-    raise ConfigError(f"{folder} is in use by a live run. Stop that one first, or choose another --dir.")
+    raise ConfigError(f"{folder} is in use by a live {owner}. Stop that one first, or choose another --dir.")

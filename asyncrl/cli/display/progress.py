@@ -22,9 +22,10 @@ _REFRESH_S = 0.25
 _DRAIN_S = 2.0
 
 
-class _Printer(threading.Thread):
-    def __init__(self) -> None:
+class Printer(threading.Thread):
+    def __init__(self, panel: type[Panel] = Panel, lines: type[Lines] = Lines) -> None:
         super().__init__(name="asyncrl-display", daemon=True)
+        self._panel, self._lines = panel, lines
         self._items: deque[str | dict[str, Any] | None] = deque(maxlen=1000)
         self._arrived = threading.Event()
         self._stream = sys.stderr
@@ -35,9 +36,15 @@ class _Printer(threading.Thread):
             self._items.append(item)
             self._arrived.set()
 
+    async def finish(self) -> None:
+        self.put(None)
+        give_up = time.monotonic() + _DRAIN_S
+        while self.is_alive() and time.monotonic() < give_up:
+            await asyncio.sleep(0.005)
+
     def run(self) -> None:
         with contextlib.suppress(OSError, ValueError):  # stderr was closed; the run directory has it all
-            screen = Panel(self._stream) if self._stream.isatty() else Lines(self._stream)
+            screen = self._panel(self._stream) if self._stream.isatty() else self._lines(self._stream)
             with contextlib.closing(screen):
                 while self._arrived.wait():
                     self._arrived.clear()
@@ -49,7 +56,7 @@ class _Printer(threading.Thread):
 
 @contextlib.asynccontextmanager
 async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
-    printer = _Printer()
+    printer = Printer()
     held_back: list[str] = []
 
     def on_event(event: Event) -> None:
@@ -82,7 +89,4 @@ async def showing(run: Run, *, report_failure: bool) -> AsyncIterator[None]:
         refreshing.cancel()
         if run.state in ENDED and not run.lifetime.refused and (report_failure or run.state != "failed"):
             printer.put(text.ending(run.lifetime.snapshot()))
-        printer.put(None)
-        give_up = time.monotonic() + _DRAIN_S
-        while printer.is_alive() and time.monotonic() < give_up:
-            await asyncio.sleep(0.005)
+        await printer.finish()

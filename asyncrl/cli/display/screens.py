@@ -31,12 +31,18 @@ class Lines:
         print(printable(text), file=self._stream, flush=True)
 
     def show(self, status: dict[str, Any]) -> None:
-        if time.monotonic() < self._due:
-            return
-        self._due, self._interval_s = time.monotonic() + self._interval_s, min(self._interval_s + 1, 10)
+        if self.is_due():
+            self.write(status)
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() >= self._due:
+            self._due, self._interval_s = time.monotonic() + self._interval_s, min(self._interval_s + 1, 10)
+        return due
+
+    def write(self, status: dict[str, Any], **leading: str) -> None:
         fields = {key: status[key] for key in ("steps", "steps_per_s", "eta_s", "restarts", "waiting_for")}
         mean = status["return_mean"]
-        fields = {"return_mean": None if mean is None else float(f"{mean:.5g}"), **fields}
+        fields = {**leading, "return_mean": None if mean is None else float(f"{mean:.5g}"), **fields}
         self._log.msg(status["state"], **{key: value for key, value in fields.items() if value is not None})
 
     def close(self) -> None:
