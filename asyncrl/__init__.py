@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.api import compare, evaluate, load_policy, start, sweep, train
-from asyncrl.errors import CheckpointError, ConfigError, RunFailed
+from asyncrl.errors import CallFailed, CheckpointError, ConfigError, RunFailed
 
 if TYPE_CHECKING:
     from asyncrl.config import Config
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from asyncrl.vector.opening import make_vec
 
 __all__ = [
+    "CallFailed",
     "CheckpointError",
     "Config",
     "ConfigError",

@@ -192,7 +192,7 @@ async def launch(
 
 
 async def _relay_events(run: Run, on_event: Callable[[dict[str, Any], Run], object]) -> None:
-    from asyncrl.run.run import NotRunning
+    from asyncrl.errors import NotRunning
 
     async for event in run.events():
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,8 +13,9 @@ import cloudpickle
 
 from asyncrl.config import Config
 from asyncrl.config.secrets import Redactor
-from asyncrl.config.stored import env_objects
-from asyncrl.errors import ConfigError
+from asyncrl.config.stored import as_settings, env_objects
+from asyncrl.config.templates import restore
+from asyncrl.errors import ConfigError, Fault
 from asyncrl.process.children import Children
 from asyncrl.process.system import cpu_count
 from asyncrl.recipe import EnvRecipe
@@ -47,6 +48,8 @@ class Context:
     #: The working directory at the start, and a fingerprint of what the env's stored settings leave out.
     cwd: str = ""
     objects: str | None = None
+    #: Stores a fault's journal, and returns the fault with the command that repeats it. None on a cluster's node.
+    keep_fault: Callable[[Fault, Context], Fault] | None = None
 
     @property
     def model_config(self) -> Config:
@@ -54,6 +57,9 @@ class Context:
         config = self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
         config._code = self.recipe.code
         return config
+
+    def kept(self, fault: Fault) -> Fault:
+        return self.keep_fault(fault, self) if self.keep_fault and fault.journal else fault
 
     def within(self, share: Share) -> Context:
         return replace(self, cores=share.cores, recipe=replace(self.recipe, first_index=share.first_env_index))
@@ -97,6 +103,13 @@ def _make_recipe(config: Config, folders: Sequence[str]) -> EnvRecipe:
             f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
             "env's constructor, and not in what it or its arguments refer to."
         ) from error
+    unexpanded = None
+    if any(path[0] == "env" for path in config._templates):
+        given = restore({"env": as_settings(env)}, config._templates)["env"]
+        wrappers = [(wrapper["id"], wrapper["kwargs"]) for wrapper in given["wrappers"]]
+        unexpanded = cloudpickle.dumps((source, given["kwargs"], wrappers))
     code = take_snapshot(payload, cloudpickle.dumps((config.algo.name, config.model.encoder)), folders)
     last, summed = last_step_keys(config.log.info_keys), tuple(config.log.info_sums)
-    return EnvRecipe(payload, env.max_episode_steps, last, env.vector, code=code, info_sums=summed)
+    return EnvRecipe(
+        payload, env.max_episode_steps, last, env.vector, code=code, info_sums=summed, unexpanded=unexpanded
+    )

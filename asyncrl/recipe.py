@@ -28,6 +28,8 @@ class EnvRecipe:
     first_index: int = 0
     info_sums: tuple[str, ...] = ()
     edition: int = EDITION
+    #: The payload with `${env:NAME}` unexpanded, if it has any, for storing.
+    unexpanded: bytes | None = None
 
     def as_stored(self, meta: dict[str, Any]) -> EnvRecipe:
         """The recipe for going on from the checkpoint that has this `meta`."""

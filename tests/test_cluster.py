@@ -235,18 +235,6 @@ def test_a_program_that_uses_ray_keeps_its_connection_and_its_signals(cluster, t
     assert done.returncode == 0, done.stderr.decode()
 
 
-def test_without_its_head_a_run_saves_and_fails(cli):
-    with started_cluster() as cluster:
-        [node] = cluster.keep_nodes(1)
-        run = start(cli, cluster, "cluster.node_timeout_s=8")
-        training_on(run, node)
-        cluster.head.kill()
-        summary = run.end(1).summary
-        assert "Ray head" in summary["error"]["advice"]
-        assert summary["checkpoint"]["steps"] == summary["steps"]
-        eventually(lambda: not ours_on(node), timeout_s=15, what="the node to close its envs by itself")
-
-
 @given(st.integers(0, 80), st.lists(st.sampled_from([0, 0.25, 1, 2, 8]), max_size=5), st.sampled_from([1, 3, 32]))
 def test_no_node_is_overbooked_and_no_worker_waits_beside_room(count, cpus, per_cpu):
     nodes = [Node(str(i), str(i), free) for i, free in enumerate(cpus)]
@@ -268,6 +256,7 @@ def test_a_lost_node_is_avoided_until_ray_has_noticed_and_for_good_if_it_keeps_f
     assert [bool(verdict) for verdict in verdicts] == [False, True] and scheduler.usable([node], 1e9) == []
 
 
+@pytest.mark.slow
 def test_envs_on_nodes_outlive_crashes_and_an_outage_and_lose_no_step(cli, cluster):
     nodes, down, tally = cluster.keep_nodes(2), cluster.home / "down", cluster.home / "tally"
     kwargs = f"env.kwargs={{one_in: 1500, how: segfault, down: {down}, tally: {tally}}}"
@@ -286,3 +275,40 @@ def test_envs_on_nodes_outlive_crashes_and_an_outage_and_lose_no_step(cli, clust
     status = training_on(run, *nodes)
     assert run.events("regrouped") and sum(worker["envs"] for worker in status["workers"]) == 32
     assert run.stop().metrics[-1]["audited"] >= 0.97 * tally.stat().st_size
+
+
+@pytest.mark.slow
+def test_calls_reach_the_nodes_and_their_faults_can_be_reproduced(cluster):
+    cluster.keep_nodes(2)
+    shutil.copy(ROOT / "tests/fated.py", cluster.private)
+    script = f"""
+        import asyncio, asyncrl
+        async def main():
+            settings = dict(env=dict(count=4, kwargs=dict(one_in=None)), cluster=dict(address="{ADDRESS}"))
+            target = "{cluster.private}/fated.py:Fated"
+            async with asyncrl.start(target, dir="run", total_steps=10**9, **settings) as run:
+                await run.set_attr("level", 7)
+                await run.set_attr("one_in", 2000)
+                while run.status()["restarts"] < 20:
+                    await asyncio.sleep(0.1)
+                await run.restart_worker(0)
+                assert await run.get_attr("level") == [7] * 4
+        asyncio.run(main())
+    """
+    done = subprocess.run([*cluster.prefix, sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    for number in ("1", "20"):
+        again = subprocess.run([sys.executable, "-m", "asyncrl", "reproduce", "run", number], capture_output=True)
+        assert again.returncode == 1 and b"ArithmeticError: history" in again.stdout, again.stderr.decode()
+
+
+def test_without_its_head_a_run_saves_and_fails(cli):
+    with started_cluster() as cluster:
+        [node] = cluster.keep_nodes(1)
+        run = start(cli, cluster, "cluster.node_timeout_s=8")
+        training_on(run, node)
+        cluster.head.kill()
+        summary = run.end(1).summary
+        assert "Ray head" in summary["error"]["advice"]
+        assert summary["checkpoint"]["steps"] == summary["steps"]
+        eventually(lambda: not ours_on(node), timeout_s=15, what="the node to close its envs by itself")

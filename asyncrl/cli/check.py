@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from asyncrl.context import Context
 from asyncrl.errors import ConfigError, RunFailed
 from asyncrl.evaluation.check import handle as checking
 from asyncrl.evaluation.check.messages import Findings
+from asyncrl.storage.faults import FaultFiles
 from asyncrl.units import duration, number, plural
 
 _SEEDING = {
@@ -25,8 +27,10 @@ _SEEDING = {
 }
 
 
-def examine(settings: Settings, steps: int, *, in_process: bool) -> dict[str, Any]:
+def examine(settings: Settings, steps: int, *, in_process: bool, folder: Path | None) -> dict[str, Any]:
     context = Context.create(validate(settings), 0)
+    folder = folder or Path("runs", time.strftime("check-%Y%m%d-%H%M%S"))
+    context.keep_fault = FaultFiles(folder.absolute).keep_now
     if in_process:
         findings = _examine_here(context, steps)
     else:

@@ -61,8 +61,11 @@ def run(words: tuple[str, ...], folder: Path | None, resume: bool) -> None:
 @click.argument("words", nargs=-1, required=True, metavar="TARGET [KEY=VALUE]...")
 @click.option("--steps", type=click.IntRange(min=1), default=2000, help="Random steps to take, time allowing.")
 @click.option("--in-process", is_flag=True, help="Run the env here and unsupervised, so that breakpoint() works.")
+@click.option(
+    "--dir", "folder", type=Path, help="Where to keep a fault for `asyncrl reproduce`. By default under ./runs."
+)
 @_AS_JSON
-def check(words: tuple[str, ...], steps: int, in_process: bool, as_json: bool) -> None:
+def check(words: tuple[str, ...], steps: int, in_process: bool, folder: Path | None, as_json: bool) -> None:
     """Try an env, and report its faults, spaces, speed and suggested settings.
 
     \b
@@ -71,7 +74,7 @@ def check(words: tuple[str, ...], steps: int, in_process: bool, as_json: bool) -
     """
     from asyncrl.cli.check import examine, report
 
-    found = examine(_settings(words), steps, in_process=in_process)
+    found = examine(_settings(words), steps, in_process=in_process, folder=folder)
     _result(json.dumps(found) if as_json else report(found))
 
 
@@ -87,6 +90,24 @@ def status(folder: Path | None, as_json: bool) -> None:
         raise ConfigError(f"{folder} holds no run.")
     statuses = [{**client.read_status(path), "dir": str(path)} for path in folders]
     return _result(json.dumps(statuses) if as_json else text.listing(statuses))
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.argument("number", metavar="[N]", required=False, type=click.IntRange(min=1))
+@click.option("--pdb", "debug", is_flag=True, help="Run the env here and unsupervised, and stop in its code.")
+def reproduce(folder: Path, number: int | None, debug: bool) -> None:
+    """Build the env of a run's latest fault, or of fault N, and repeat what led to it. Exits 1 if it recurs.
+
+    \b
+      asyncrl reproduce runs/first
+      asyncrl reproduce runs/first 3 --pdb
+    """
+    from asyncrl.reproduction.handle import reproduce as repeat
+
+    recurred, report = repeat(folder, number, debug=debug, listener=text.print_event)
+    _result(report)
+    sys.exit(int(recurred))
 
 
 @commands.command("eval")

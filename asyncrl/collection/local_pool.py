@@ -11,7 +11,7 @@ from asyncrl.collection.pool import CollectionPlan, Pool, SlotSource
 from asyncrl.collection.worker.handle import WorkerHandle
 from asyncrl.context import Context
 from asyncrl.envs.health import EnvHealth, Outage
-from asyncrl.envs.messages import EnvProbe
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe
 from asyncrl.errors import ConfigError
 from asyncrl.process import system
 from asyncrl.process.children import DESCRIPTORS_PER_CHILD
@@ -108,6 +108,10 @@ class LocalPool(Pool):
             worker.envs = first
             for share in others:
                 self._start_worker(self._number_for(share), share).ready.set()
+
+    async def ask(self, call: EnvCall, envs: set[int]) -> Answers:
+        asked = (worker.call(call) for worker in self.workers if not envs.isdisjoint(worker.envs))
+        return {index: answer for answers in await asyncio.gather(*asked) for index, answer in answers.items()}
 
     def _number_for(self, envs: range) -> int:
         return len(self.workers)

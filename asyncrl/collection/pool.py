@@ -13,10 +13,13 @@ from asyncrl.collection.placement import Placement
 from asyncrl.collection.slots import Slots
 from asyncrl.context import Context, SetOnce
 from asyncrl.envs.health import Outage
-from asyncrl.envs.messages import EnvProbe
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe
+from asyncrl.errors import Fault
 from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.telemetry.status import Stack, WorkerStatus
+
+_RETRY_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Pool(ABC):
         self.probe: SetOnce[EnvProbe] = SetOnce()
         self.placement: SetOnce[Placement] = SetOnce()
         self.plan: SetOnce[CollectionPlan] = SetOnce()
+        #: The user's calls that every new env gets, by their key, oldest first.
+        self.remembered: dict[tuple[str, str], EnvCall] = {}
 
     @property
     @abstractmethod
@@ -83,6 +88,28 @@ class Pool(ABC):
 
     @abstractmethod
     def replace_on_request(self, number: int) -> None: ...
+
+    @property
+    def latest_remembered(self) -> int:
+        return max((call.number for call in self.remembered.values()), default=0)
+
+    async def call(self, call: EnvCall) -> Answers:
+        """Make the call on every env. A worker that is being replaced is waited for, and then asked."""
+        answers, envs = Answers(), set(range(self.context.config.env.count))
+        while True:
+            answers |= await self.ask(call, envs - answers.keys())
+            if any(isinstance(answer, Fault) for answer in answers.values()):
+                return answers
+            if envs <= answers.keys():
+                break
+            await asyncio.sleep(_RETRY_S)
+        if call.remember:
+            self.remembered = {key: each for key, each in self.remembered.items() if key != call.key} | {call.key: call}
+        return answers
+
+    @abstractmethod
+    async def ask(self, call: EnvCall, envs: set[int]) -> Answers:
+        """The answers of those workers that hold some of `envs` and can answer now."""
 
     async def stacks_elsewhere(self) -> list[Stack]:
         return []

@@ -13,7 +13,7 @@ from asyncrl.envs.build import Built
 from asyncrl.envs.describe import describe_env
 from asyncrl.envs.infos import InfoReader
 from asyncrl.envs.interface import OLD_API
-from asyncrl.envs.layers import definition, mask_reader
+from asyncrl.envs.layers import definition, innermost, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.shaping import LIFE_LOST, Shaping
 from asyncrl.envs.spaces import Spaces
@@ -30,6 +30,7 @@ class CheckedEnv:
 
     def __init__(self, built: Built, index: int, first_reset: Any, spaces: Spaces | None = None) -> None:
         self.env, self.built = built.env, built
+        self.innermost = innermost(built.env)
         self.index, self.indices = index, range(index, index + 1)
         self._limit = built.step_limit
         self.steps = 0

@@ -6,14 +6,17 @@ import contextlib
 import importlib
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
+from asyncrl.envs.calls import make_call, make_vector_call
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.journal import Fingerprint, Journal, Reset
 from asyncrl.envs.layers import ONE_OBJECT, innermost
+from asyncrl.envs.messages import EnvCall
 from asyncrl.envs.simulators import Simulators
 from asyncrl.envs.vector import Vector
 from asyncrl.errors import ConfigError, Phase
@@ -26,6 +29,10 @@ from asyncrl.seeds import Seeds
 if TYPE_CHECKING:
     import asyncio
 
+T = TypeVar("T")
+#: Makes one call into an env under a phase's deadline: `await call(phase, function, *args)`.
+Call = Callable[..., Awaitable[Any]]
+
 
 class LocalEnvs:
     """The envs of one process, by index. A vector env goes by the index of its first env."""
@@ -36,7 +43,12 @@ class LocalEnvs:
         #: Each env that has to be closed, with how many envs it stands for and the id of the object inside it.
         self._alive: dict[int, tuple[Any, int, int]] = {}
         self._objects: set[int] = set()
-        self._failures: Counter[int] = Counter()
+        self._releases: Counter[int] = Counter()
+        assert heartbeat.spare is not None
+        self.journal = Journal(heartbeat.spare)
+        self.width: int | None = None
+        #: The user's calls that each new env gets, by their key, oldest first.
+        self.remembered: dict[tuple[str, str], EnvCall] = {}
         heartbeat.enter(Phase.BUILD)
         seed_globals(int(seeds))
         self.maker = EnvMaker(recipe)
@@ -60,13 +72,24 @@ class LocalEnvs:
 
     def open(self, index: int) -> tuple[CheckedEnv, list[Array]]:
         """Build and reset an env. Returns it with a row that holds its first observation."""
+
+        async def call(phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self._create(index) if phase == Phase.BUILD else self.call(phase, index, function, *args, **kwargs)
+
         with self.simulators.building(index):
-            built = self.adopt(index, self._create(index))
-            awaited_before = self.heartbeat.awaiting
-            result = self.call(Phase.RESET, index, built.env.reset, seed=self.seed_for(index))
-        if self.heartbeat.awaiting is not awaited_before:
-            built = replace(built, coroutine=True)
+            env, rows = _run_at_once(self.open_through(call, index))
+        if self._reset_was_awaited:
+            env.built = replace(env.built, coroutine=True)
+        return env, rows
+
+    async def open_through(self, call: Call, index: int) -> tuple[CheckedEnv, list[Array]]:
+        """`open`, where `call` makes each call into the env."""
+        seed = self._begin(range(index, index + 1))
+        built = self.adopt(index, await call(Phase.BUILD, self.maker.create, index))
+        result = await self._first_reset(call, built.env, seed, lambda each: make_call(each, built.env))
         env = CheckedEnv(built, index, result)
+        if self.width is None:
+            self.allot(self.journal.envs, len(env.spaces.choices) + env.spaces.continuous)
         rows = env.spaces.new_rows(1)
         env.accept_reset(result, rows, 0)
         env.check_values(rows, 0)
@@ -79,11 +102,48 @@ class LocalEnvs:
 
     def open_vector(self, envs: range) -> tuple[Vector, Any]:
         """Build and reset a vector env. Returns it with what that reset gave."""
+
+        async def call(phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self.call(phase, -1, function, *args, **kwargs)
+
+        # Halved: the envs count up from their seed, and some take no more than 31 bits.
+        seed = self._begin(envs, vector=True) // 2
         with self.simulators.building(envs.start):
             vector: Vector = self.call(Phase.BUILD, -1, self.maker.create_vector, envs.start, len(envs))
             self._keep(envs.start, vector.env, len(envs))
-            # Halved: the envs count up from their seed, and some take no more than 31 bits.
-            return vector, self.call(Phase.RESET, -1, vector.reset, seed=self.seed_for(envs.start) // 2)
+            first_reset = self._first_reset(
+                call, vector, seed, lambda each: make_vector_call(each, vector.env, len(envs))
+            )
+            return vector, _run_at_once(first_reset)
+
+    def allot(self, envs: range, width: int | None) -> None:
+        """Make room in the journal for these envs, whose raw actions have `width` numbers, if that is known."""
+        self.width = width
+        self.journal.allot(envs, width or 0)
+
+    def _begin(self, envs: range, *, vector: bool = False) -> int:
+        """Start the life of an env that is about to be built, and return its seed."""
+        if envs.start not in self.journal.envs:
+            self.allot(envs, self.width)
+        seed = self.seed_for(envs.start)
+        self.journal.begin(envs, seed, tuple(self.remembered.values()), vector=vector)
+        seed_globals(seed)
+        return seed
+
+    async def _first_reset(self, call: Call, env: Any, seed: int, apply: Callable[[EnvCall], Any]) -> Any:
+        """The remembered calls come before it, so that they hold in the first episode too."""
+        too_early = []
+        for each in list(self.remembered.values()):
+            try:
+                await call(Phase.CALL, apply, each)
+            except Exception:  # it may need something that only a reset sets up
+                too_early.append(each)
+        awaited_before = self.heartbeat.awaiting
+        result = await call(Phase.RESET, env.reset, seed=seed)
+        self._reset_was_awaited = self.heartbeat.awaiting is not awaited_before
+        for each in too_early:
+            await call(Phase.CALL, apply, each)
+        return await call(Phase.RESET, env.reset, seed=seed) if too_early else result
 
     def adopt(self, index: int, env: Any) -> Built:
         """Take charge of what the maker created."""
@@ -93,7 +153,7 @@ class LocalEnvs:
 
     def release(self, index: int) -> Callable[[], Any]:
         """Forget an env, and return the call that closes it. The next env at that index gets another seed."""
-        self._failures[index] += 1
+        self._releases[index] += 1
         env, count, identity = self._alive.pop(index, (None, 0, 0))
         self._objects.discard(identity)
         self.heartbeat.cells[ENVS_ALIVE] -= count
@@ -105,11 +165,24 @@ class LocalEnvs:
             self.call(Phase.CLOSE, index, self.release(index))
 
     def seed_for(self, index: int) -> int:
-        return int(self.seeds.at(index, self._failures[index]))
+        return int(self.seeds.at(index, self._releases[index]))
 
-    def reset(self, env: CheckedEnv, rows: list[Array], seed: int | None = None) -> None:
+    def reset(
+        self, env: CheckedEnv, rows: list[Array], seed: int | None = None, global_seed: int | None = None
+    ) -> None:
+        """`global_seed` is for the process-wide generators."""
+        if global_seed is not None:
+            seed_globals(global_seed)
+        if seed is None:
+            self.journal.mark(env.index, env.innermost, always=True)
+        self.journal.note(env.index, Reset(seed, None, global_seed))
         env.accept_reset(self.call(Phase.RESET, env.index, env.env.reset, seed=seed), rows, 0)
         env.check_values(rows, 0)
+
+    def record(self, env: CheckedEnv, raw: Array, rows: list[Array]) -> None:
+        """Put the raw action [1, A] of the next `step` in the journal."""
+        position = env.index - self.journal.envs.start
+        self.journal.record(slice(position, position + 1), raw, Fingerprint(rows)())
 
     def step(self, env: CheckedEnv, action: Any, rows: list[Array]) -> tuple[float, bool, bool]:
         outcome = env.accept_step(self.raw_step(env, action), rows, 0)
@@ -160,6 +233,15 @@ class LocalEnvs:
                 if "no running event loop" not in str(error):
                     raise
         return self.call(Phase.BUILD, index, in_loop)
+
+
+def _run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never has to wait, with no event loop: a plain env may run one of its own."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    raise AssertionError("it waited")
 
 
 class EnvService(Service):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from asyncrl.envs.spaces import Description
 from asyncrl.errors import Fault, Phase
@@ -61,3 +62,24 @@ class EnvSlow:
     """A warning, such as that a coroutine env is half way to its deadline."""
 
     fault: Fault
+
+
+@dataclass(frozen=True)
+class EnvCall:
+    """`arguments` is the pickle of `(args, kwargs)`, which is opened only where envs live."""
+
+    kind: Literal["call", "set_attr", "get_attr"]
+    name: str
+    arguments: bytes
+    remember: bool
+    #: Later calls have higher ones.
+    number: int = 0
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Of the calls with one key, only the latest is applied to an env that is built again."""
+        return self.kind, self.name
+
+
+#: By env index: the pickled result, or the fault that the call met. An env that is down has None.
+Answers = dict[int, bytes | Fault | None]

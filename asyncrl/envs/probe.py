@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
 import psutil
 
 from asyncrl.envs.actions import ActionDecoder, random_raw_action
-from asyncrl.envs.build import seed_globals
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import LocalEnvs
 from asyncrl.envs.messages import EnvFailed, StepTiming
@@ -29,12 +29,12 @@ def time_steps(
         while not play.step()[1] and sum(play.wall_s) < _TIMED_S:
             if len(play.wall_s) >= _TIMED_STEPS and all(play.cpu_s):  # Windows counts CPU time in ticks of 16 ms
                 break
-        seed_globals(int(local.seeds))
-        local.reset(env, rows, local.seed_for(env.index))
+        seed = local.seed_for(env.index)
+        local.reset(env, rows, seed, global_seed=seed)
     except NOT_AN_ENVS_FAULT:
         raise
     except BaseException as error:
-        fault = fault_from(error, local.heartbeat.read())
+        fault = replace(fault_from(error, local.heartbeat.read()), journal=local.journal.recording(env.index))
         notify(EnvFailed(fault, env.indices, 0))
         local.discard(env.index)
         return play.timing(), None
@@ -55,7 +55,9 @@ class RandomPlay:
         """Returns the reward, and whether the episode has ended."""
         env, rows = self._env, self._rows
         mask = rows[-1][0] if env.spaces.mask else None
-        action = self._decode(random_raw_action(env.spaces, mask, self._random))[0]
+        raw = random_raw_action(env.spaces, mask, self._random)
+        self._local.record(env, raw, rows)
+        action = self._decode(raw)[0]
         cpu, wall = time.process_time(), time.perf_counter()
         try:
             result = self._local.raw_step(env, action)

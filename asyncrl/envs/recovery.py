@@ -51,7 +51,8 @@ class Recovery:
         """Tell the supervisor. `steps` is as in `EnvFailed`."""
         # When one env of a vector fails in its reset, the others are in mid-episode.
         in_episode = fault.phase == Phase.STEP or (len(envs) > 1 and envs not in self.down)
-        self._notify(EnvFailed(replace(fault, episodes_cut=len(envs) * in_episode), envs, steps))
+        fault = replace(fault, episodes_cut=len(envs) * in_episode, journal=self._local.journal.recording(envs.start))
+        self._notify(EnvFailed(fault, envs, steps))
         failures = self._failures.get(envs.start)
         if failures is None or (failures.envs, failures.steps) != (envs, steps):
             failures = self._failures[envs.start] = _Failures(envs, steps)

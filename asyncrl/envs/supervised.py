@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from dataclasses import fields, replace
@@ -12,6 +13,7 @@ from typing_extensions import TypeVar
 
 from asyncrl.context import Context
 from asyncrl.envs.health import EnvHealth, pause_before_retry
+from asyncrl.envs.journal import Journal
 from asyncrl.envs.messages import EnvFailed, EnvRules, EnvSlow
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault
@@ -50,6 +52,14 @@ class EnvProcess(RunProcess[S]):
     async def load(self, child: Child[S], seeds: Seeds) -> None:
         await child.call(child.service.load, self.context.recipe, seeds)
 
+    def kept(self, fault: Fault) -> Fault:
+        """Store what led to a fault in an env's call. After a crash or a hang, that is still in shared memory."""
+        spare = self.child.heartbeat.spare if self.child else None
+        if not fault.journal and not fault.reproduce and spare and fault.phase is not None and fault.phase.in_env:
+            with contextlib.suppress(Exception):  # a crash may have scribbled on it
+                fault = replace(fault, journal=Journal(spare).recording(fault.env))
+        return self.context.kept(fault)
+
     def count_restart(self, fault: Fault, who: str) -> None:
         """Raise RunFailed if `workers.max_restarts` allows no more for `who`."""
         workers = self.context.config.workers
@@ -73,7 +83,9 @@ class EnvProcess(RunProcess[S]):
                 closing.cancel()
             error = None if closing.cancelled() else closing.exception()
             if isinstance(error, ChildFault) and error.fault.phase == Phase.CLOSE:
-                self.context.events.fault(replace(error.fault, outcome="Its process was ended all the same."))
+                self.context.events.fault(
+                    replace(self.kept(error.fault), outcome="Its process was ended all the same.")
+                )
             if not closing.cancelled():
                 await child.let_exit()
         await super().retire()
@@ -136,6 +148,7 @@ class EnvGroup(EnvProcess[S]):
     def _record(self, fault: Fault, who: str, envs: range, steps: int | None = None) -> None:
         now, events = time.monotonic(), self.context.events
         known_down = self.health.is_down(now, envs.start)
+        fault = replace(fault, journal=None) if known_down else self.kept(fault)
         bug: GiveUp | None = self.health.record(now, fault, envs, steps)
         if bug:
             raise RunFailed(self.explain(bug.conclude(fault, who if fault.env is None else f"env {fault.env}")))

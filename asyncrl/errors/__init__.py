@@ -6,7 +6,18 @@ from typing import Any
 
 from asyncrl.errors.fault import Fault, Phase
 
-__all__ = ["BadData", "BadPolicy", "CheckpointError", "ConfigError", "Fault", "NeedsFreshProcess", "Phase", "RunFailed"]
+__all__ = [
+    "BadData",
+    "BadPolicy",
+    "CallFailed",
+    "CheckpointError",
+    "ConfigError",
+    "Fault",
+    "NeedsFreshProcess",
+    "NotRunning",
+    "Phase",
+    "RunFailed",
+]
 
 
 class ConfigError(ValueError):
@@ -27,6 +38,21 @@ class BadData(Exception):
 
 class BadPolicy(ArithmeticError):
     """The model produced something that must not reach an env."""
+
+
+class NotRunning(RuntimeError):
+    """The request does not fit the run's state."""
+
+
+class CallFailed(Exception):
+    """A call into the envs, through `Run.call` or its kin, failed in one of them. The message is the report."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return self.fault.report()
 
 
 class NeedsFreshProcess(BaseException):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, cast
 
@@ -82,6 +82,7 @@ class FaultJson(TypedDict):
     node: str | None
     step: int | None
     episodes_cut: int
+    reproduce: str
     report: str
 
 
@@ -105,6 +106,9 @@ class Fault:
     #: Which step of its episode the env was taking, counted from 1.
     step: int | None = None
     episodes_cut: int = 0
+    #: What led to it, until that is stored. Then `reproduce` is the command that repeats it.
+    journal: bytes | None = field(default=None, repr=False, compare=False)
+    reproduce: str = ""
 
     @property
     def message(self) -> str:
@@ -137,7 +141,8 @@ class Fault:
             parts.append(textwrap.indent(self.traceback.rstrip().removesuffix(self.detail).rstrip(), "  "))
         if self.output:
             parts.append("  Its last output:\n" + textwrap.indent(self.output.rstrip(), "    | "))
-        return "\n".join(parts + [line for line in (self.outcome, self.advice) if line])
+        again = self.reproduce and f"To see it again: {self.reproduce}"
+        return "\n".join(parts + [line for line in (self.outcome, self.advice, again) if line])
 
     def scrubbed(self, redact: Callable[[str], str]) -> Fault:
         texts = ("action", "detail", "traceback", "output", "outcome", "advice")
@@ -146,4 +151,5 @@ class Fault:
 
     def to_json(self) -> FaultJson:
         phase = None if self.phase is None else self.phase.name.lower()
-        return cast(FaultJson, {"message": self.message, **vars(self), "phase": phase, "report": self.report()})
+        fields = {name: value for name, value in vars(self).items() if name != "journal"}
+        return cast(FaultJson, {"message": self.message, **fields, "phase": phase, "report": self.report()})

@@ -64,7 +64,10 @@ def describe_dump(dump: str) -> tuple[str, str]:
 
 
 def is_users_file(path: str) -> bool:
-    return not os.path.normcase(path).startswith((*_LIBRARIES, _PACKAGE)) and Path(path).suffix != ".pyx"
+    return (
+        not os.path.normcase(path).startswith((*_LIBRARIES, _PACKAGE, "<frozen", "<string"))
+        and Path(path).suffix != ".pyx"
+    )
 
 
 def dump_threads() -> str:

@@ -103,6 +103,7 @@ class EvaluatorHandle(EnvProcess["Evaluator"]):
         self.refuse_hopeless(fault)
         if fault.kind == "requested":
             return 0.0
+        fault = self.kept(fault)
         self.count_restart(fault, self.name)
         job, outcome = self._job, "It is being replaced."
         if job is not None and self.state == "evaluating" and job.played < job.count:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from asyncrl.envs.build import seed_globals
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import EnvService
 from asyncrl.errors import Phase
@@ -43,8 +42,7 @@ class Evaluator(EnvService):
         assert env is not None
         env.require(self._policy.spaces)
         env.use_shaping()  # for the policy's memory, which must run as it did in training
-        seed_globals(seed)
-        envs.reset(env, rows, seed)
+        envs.reset(env, rows, seed, global_seed=seed)
         self._policy.reset(seed)
         recorder = video and Recorder(envs, env.env, video)
         reward, terminated, truncated = 0.0, False, False
@@ -52,7 +50,9 @@ class Evaluator(EnvService):
             if recorder:
                 recorder.capture()
             self.heartbeat.proceed(Phase.POLICY)
-            reward, terminated, truncated = envs.step(env, self._policy.act_on_rows(rows, sample, reward), rows)
+            action = self._policy.act_on_rows(rows, sample, reward)
+            envs.record(env, self._policy.last_raw_action, rows)
+            reward, terminated, truncated = envs.step(env, action, rows)
             if env.goes_on:
                 self._policy.reset()
                 reward, terminated = 0.0, False

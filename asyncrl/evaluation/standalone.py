@@ -18,6 +18,7 @@ from asyncrl.errors import ConfigError, Fault, RunFailed
 from asyncrl.evaluation.handle import EvaluatorHandle
 from asyncrl.storage import checkpoints, layout, provenance
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.faults import FaultFiles
 from asyncrl.storage.origin import relocated
 from asyncrl.supervision import RunProcess
 from asyncrl.telemetry.events import Event
@@ -40,6 +41,8 @@ async def evaluate(
     context = Context.create(config, 0, folders)
     context.recipe, events = replace(context.recipe.as_stored(checkpoint.meta), render=bool(video)), context.events
     events.listeners.append(listener)
+    if checkpoint.run_dir:
+        context.keep_fault = FaultFiles(lambda: checkpoint.run_dir or path).keep_now
     for problem in damaged.values():
         events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")
     code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)

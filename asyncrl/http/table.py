@@ -9,10 +9,10 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from asyncrl.errors import CheckpointError, ConfigError, RunFailed
+from asyncrl.errors import CheckpointError, ConfigError, NotRunning, RunFailed
 from asyncrl.http import handlers, openapi
 from asyncrl.http.openapi import Route
-from asyncrl.run.run import NotRunning, Run
+from asyncrl.run.run import Run
 
 
 async def _document(run: Run, request: web.Request) -> web.Response:

@@ -111,4 +111,5 @@ class Policy:
             self._state[0, -1] = float(reward)
         noise = self.model.noise(1, self._generator).numpy() if sample else None
         actions, _, self._state = self._run_model(rows, self._state, self._as_env, noise)
+        self.last_raw_action = actions
         return self._decode(actions)[0]

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from asyncrl.errors import Fault, Phase
 
 PHASE, ENV, STEP, BEATS, ENVS_ALIVE, INTERRUPT = range(6)
-SIZE = 6 * 8
+_CELLS_BYTES = 64
+#: Only the pages that are written take memory.
+SIZE = 20 << 20
 
 
 class Reading(NamedTuple):
@@ -29,13 +31,17 @@ class Interrupted(BaseException):
 
 class Heartbeat:
     def __init__(self, memory: mmap | None = None) -> None:
-        self.cells = memoryview(bytearray(SIZE) if memory is None else memory).cast("q")
+        whole = memoryview(mmap(-1, SIZE) if memory is None else memory)
+        self.cells = whole[:_CELLS_BYTES].cast("q")
+        #: Whatever else the child wants the supervisor to find after a crash.
+        self.spare: memoryview | None = whole[_CELLS_BYTES:]
         #: The coroutine that the main thread is waiting for, if any, to be shown with the stacks.
         self.awaiting: object = None
 
     def freeze(self) -> None:
         """Keep the last values, and let go of the shared memory with its descriptor."""
         self.cells = memoryview(bytearray(self.cells)).cast("q")
+        self.spare = None
 
     def enter(self, phase: Phase, env: int = -1, step: int = 0) -> None:
         """Start a phase, and with it a fresh deadline. `step` is the step of that env's episode."""

@@ -14,7 +14,8 @@ from asyncrl.config import Config
 from asyncrl.config.changes import flatten
 from asyncrl.config.live import changed
 from asyncrl.config.stored import to_plain
-from asyncrl.errors import CheckpointError, ConfigError, Fault, RunFailed
+from asyncrl.errors import CheckpointError, ConfigError, Fault, NotRunning, RunFailed
+from asyncrl.run.calls import Calls
 from asyncrl.run.lifetime import Lifetime
 from asyncrl.run.training import Training
 from asyncrl.storage import layout
@@ -22,10 +23,6 @@ from asyncrl.telemetry.events import Event
 from asyncrl.telemetry.status import ENDED
 
 _EVENT_BACKLOG = 10_000
-
-
-class NotRunning(RuntimeError):
-    """The request does not fit the run's state."""
 
 
 class Run:
@@ -36,6 +33,7 @@ class Run:
         #: For asyncrl's own front ends. A status read from it does not count as having seen a failure.
         self.lifetime = Lifetime(training)
         self._past: deque[Event] = deque(maxlen=100)
+        self._calls = Calls(training, self.lifetime)
         self.failure_seen = False
         self.url: str | None = None
         self.token: str | None = None
@@ -148,6 +146,21 @@ class Run:
             raise NotRunning(f"Worker {number} is {states[number]}.")
         self._training.pool.replace_on_request(number)
         self._context.events.emit("worker_restart", f"Worker {number} is being replaced on request.", worker=number)
+
+    async def call(self, name: str, /, *args: Any, remember: bool = True, **kwargs: Any) -> list[Any]:
+        """Call a method of every training env, between its steps, and return the results by env index.
+
+        The latest call of each name is made again on any env that is rebuilt, also after a resume, unless `remember`
+        is false. An env that is down gives None. If the call fails in any env, this raises CallFailed.
+        """
+        return await self._calls.make("call", name, args, kwargs, remember=remember)
+
+    async def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute that every training env has. It is set again on any env that is rebuilt."""
+        await self._calls.make("set_attr", name, (value,), {}, remember=True)
+
+    async def get_attr(self, name: str) -> list[Any]:
+        return await self._calls.make("get_attr", name, (), {}, remember=False)
 
     def history(self) -> dict[str, list[Any]]:
         """Steps, time, return and speed over the whole run, at up to a thousand of its updates."""

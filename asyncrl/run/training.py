@@ -59,6 +59,7 @@ class Training:
             out_of_time = tasks.create_task(self._watch_time())
             tasks.create_task(self._watch_code())
             tasks.create_task(watch_memory(self.context.children, lambda: self.handles))
+            self.pool.remembered = {call.key: call for call in await self.directory.stored_calls()}
             slots = await self.startup.run(tasks)
             await self._begin(slots)
             tasks.create_task(watch_for_stall(self.context, self.child_statuses, self.stacks, self._stalled_on))

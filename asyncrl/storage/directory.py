@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from asyncrl.config import Config
 from asyncrl.config.secrets import Redactor
 from asyncrl.config.stored import dump, to_plain, to_yaml
 from asyncrl.context import Context
+from asyncrl.envs.messages import EnvCall
 from asyncrl.errors import Fault
 from asyncrl.files import append, patiently, replacing, reserve
 from asyncrl.process import output
 from asyncrl.storage import best, checkpoints, invocation, layout, provenance, resuming
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.faults import FaultFiles
 from asyncrl.storage.locking import LockedDirectory
 from asyncrl.storage.whereabouts import current_path
 from asyncrl.telemetry.events import Event
@@ -48,6 +51,8 @@ class RunDirectory:
         self._plotted: list[Event] = []
         self._plot_file = f"{layout.TENSORBOARD}/events.out.tfevents.{int(time.time())}.{locked.invocation}"
         context.events.listeners.append(self._note)
+        self._faults = FaultFiles(lambda: self.path)
+        context.keep_fault = self._faults.keep
 
     @property
     def path(self) -> Path:
@@ -131,6 +136,20 @@ class RunDirectory:
 
         await self._attempt(name, replace)
 
+    async def store_calls(self, calls: list[EnvCall]) -> None:
+        """The user's arguments may be secret, so they stay out of checkpoints."""
+        await self._attempt(layout.CALLS, _write_private, pickle.dumps([vars(call) for call in calls]))
+
+    async def stored_calls(self) -> list[EnvCall]:
+        if self.checkpoint is None:  # the run starts over
+            await self.remove(layout.CALLS)
+        try:
+            return [
+                EnvCall(**fields) for fields in pickle.loads(await self.blocking((self.path / layout.CALLS).read_bytes))
+            ]
+        except FileNotFoundError:
+            return []
+
     async def remove(self, name: str) -> None:
         await self._attempt(name, lambda path: patiently(lambda: path.unlink(missing_ok=True)))
 
@@ -143,6 +162,8 @@ class RunDirectory:
             )
         lines, self._lines = self._lines, defaultdict(list)
         writes = [self._attempt(name, append, "".join(rows).encode()) for name, rows in lines.items()]
+        if faults := self._faults.take():
+            writes.append(self._attempt(layout.FAULTS, self._faults.write, faults))
         if self._plotted:
             writes.append(self._attempt(self._plot_file, _plot, self._plotted))
             self._plotted = []
@@ -200,6 +221,11 @@ def _write_config(path: Path, config: Config) -> None:
     settings = to_plain(config, with_secrets=True)
     with replacing(path, mode=0o666 if settings == to_plain(config) else 0o600) as file:
         file.write(dump(settings).encode())
+
+
+def _write_private(path: Path, data: bytes) -> None:
+    with replacing(path, mode=0o600) as file:
+        file.write(data)
 
 
 def _plot(path: Path, events: list[Event]) -> None:

@@ -16,6 +16,7 @@ STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics
 TENSORBOARD = "tensorboard"
 #: In the directory of a sweep, beside its runs.
 SWEEP, BEST, PLOT = "sweep.json", "best.yaml", "comparison.png"
+FAULTS, CALLS = "faults", "calls.pickle"
 #: Holds room on the disk for the summary while the run is live.
 RESERVE = ".reserve"
 

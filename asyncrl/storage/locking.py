@@ -25,7 +25,7 @@ from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.origin import Origin, relocated
 
 _OURS = (layout.CONFIG, layout.METRICS, layout.EVENTS, layout.STATUS, layout.SUMMARY, layout.HTTP, layout.RECORD)
-_OUR_FOLDERS = (layout.LOGS, checkpoints.FOLDER, layout.TENSORBOARD)
+_OUR_FOLDERS = (layout.LOGS, checkpoints.FOLDER, layout.TENSORBOARD, layout.FAULTS)
 
 
 @dataclass
@@ -144,11 +144,14 @@ def _saved_settings(folder: Path, record: dict[str, Any], checkpoint: Checkpoint
     if (folder / layout.CONFIG).exists():
         saved = from_file(folder / layout.CONFIG, limited=False)  # a program may have passed large env.kwargs
         saved, folders = Origin.of_run(folder).relocate(saved, folder)
+        stored_format = record["format"]
     elif checkpoint:
         checkpoint, folders = relocated(checkpoint)
-        saved = from_text(checkpoint.meta["config"])
+        saved, stored_format = from_text(checkpoint.meta["config"]), checkpoint.meta["format"]
     else:
         return {}, []
+    if (algo := saved.get("algo", {})).get("name") == "a2c" and stored_format == 1:
+        algo["value_weight"] = algo["value_weight"] / 2  # in format 1 it weighed half of the squared error
     # What `auto` chose for the last machine is chosen afresh for this one.
     for key, value in record["chosen"].items():
         section, _, name = key.rpartition(".")

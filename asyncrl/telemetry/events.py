@@ -14,7 +14,7 @@ Event = dict[str, Any]
 _MOST_DISTINCT = 200
 #: After so many repeats of a fault, only one in so many seconds is an event, and each power of ten.
 _REPEATS_IN_FULL, _REPEAT_EVERY_S = 50, 10.0
-_REPEATED_FIELDS = ("message", "kind", "action", "who", "node", "pid", "env", "step", "phase", "where")
+_REPEATED_FIELDS = ("message", "kind", "action", "who", "node", "pid", "env", "step", "phase", "where", "reproduce")
 
 
 @dataclass

@@ -8,7 +8,7 @@ from asyncrl.collection.ledger import Slot
 from asyncrl.collection.placement import Placement
 from asyncrl.collection.pool import CollectionPlan
 from asyncrl.envs.health import Outage
-from asyncrl.envs.messages import EnvProbe
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe
 from asyncrl.errors import Fault
 from asyncrl.process.supervised import ChildStatus
 from asyncrl.recipe import EnvRecipe
@@ -49,6 +49,7 @@ class NodeAssignment:
     seeds: Seeds
     code: Code
     plan: tuple[EnvProbe, Placement, CollectionPlan] | None
+    remembered: list[EnvCall]
 
 
 @dataclass
@@ -59,6 +60,10 @@ class NodeCommands:
     replace: list[int] = field(default_factory=list)
     config: bytes | None = None
     wants_stacks: bool = False
+    #: The user's call, and the envs that have not answered it.
+    call: tuple[EnvCall, set[int]] | None = None
+    #: The calls that new envs get, when those have changed.
+    remembered: list[EnvCall] | None = None
 
 
 @dataclass
@@ -77,6 +82,7 @@ class NodeReport:
     warnings: list[Fault] = field(default_factory=list)
     outputs: dict[str, bytes] = field(default_factory=dict)
     stacks: list[Stack] | None = None
+    answers: Answers | None = None
     probe: EnvProbe | None = None
     fatal: Fault | None = None
 

@@ -21,6 +21,7 @@ from asyncrl.collection.ledger import Slot
 from asyncrl.collection.local_pool import LocalPool, check_descriptors
 from asyncrl.collection.pool import SlotSource
 from asyncrl.context import Context
+from asyncrl.envs.messages import EnvCall
 from asyncrl.errors import Fault
 from asyncrl.process.children import Children
 from asyncrl.process.serve import first_fault
@@ -46,6 +47,7 @@ class NodeAgent:
         self._config = assignment.config
         self._messages_heard, self._status_at = 0, 0.0
         self._workers_reported = 0
+        self._remembered = {call.key: call for call in assignment.remembered}
         self._closing = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
 
@@ -64,6 +66,11 @@ class NodeAgent:
             for worker, slot in commands.slots.items():
                 self._relay.grant(worker, slot)
         self._config = commands.config or self._config
+        if commands.remembered is not None:
+            self._remembered.clear()
+            self._remembered.update({call.key: call for call in commands.remembered})
+        if commands.call:
+            self._calling = asyncio.create_task(self._call(*commands.call))
         if pool := self._pool:
             if commands.config:
                 pool.context.config = pickle.loads(commands.config).updated(_ON_A_NODE)
@@ -74,6 +81,12 @@ class NodeAgent:
                 self._relay.news.stacks = [
                     {**entry, "who": f"{entry['who']} on {self._assignment.node.name}"} for entry in found
                 ]
+
+    async def _call(self, call: EnvCall, envs: set[int]) -> None:
+        """The run asks again for whatever is left unanswered."""
+        answers = await self._pool.ask(call, envs) if self._pool else {}
+        self._relay.news.answers = answers
+        self._relay.has_news.set()
 
     async def report(self, commands: NodeCommands, weights: dict[int, Any]) -> NodeReport:
         """`tell`, then wait a moment for news. With none, it is a heartbeat."""
@@ -112,6 +125,7 @@ class NodeAgent:
                 context = self._prepare(Path(mirror))
                 async with context.children:
                     self._pool = pool = _NodePool(context, self._relay, self._assignment)
+                    pool.remembered = self._remembered
                     try:
                         await self._keep(pool)
                     finally:

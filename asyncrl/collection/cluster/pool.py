@@ -23,7 +23,7 @@ from asyncrl.collection.pool import Pool
 from asyncrl.config import Config
 from asyncrl.context import Context
 from asyncrl.envs.health import Outage
-from asyncrl.envs.messages import EnvProbe
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe
 from asyncrl.errors import ConfigError, Fault, RunFailed
 from asyncrl.process.child import Child
 from asyncrl.process.supervised import ChildStatus, Supervised
@@ -63,11 +63,13 @@ class _Worker:
 class _Agent:
     assignment: NodeAssignment
     config: Config
+    remembered: dict[tuple[str, str], EnvCall]
     commands: NodeCommands = field(default_factory=NodeCommands)
     worked: bool = False
     closing: bool = False
     stacks: list[Stack] | None = None
     outage: Outage | None = None
+    answers: Answers | None = None
 
 
 class ClusterPool(Pool):
@@ -142,6 +144,16 @@ class ClusterPool(Pool):
         while any(agent.stacks is None for agent in agents) and time.monotonic() < give_up:
             await asyncio.sleep(_LONG_S)
         return [stack for agent in agents for stack in agent.stacks or [_silent(agent.assignment.node)]]
+
+    async def ask(self, call: EnvCall, envs: set[int]) -> Answers:
+        agents = {n: agent for n, agent in self._agents.items() if not agent.closing}
+        for agent in agents.values():
+            agent.answers, agent.commands.call = None, (call, envs)
+        while any(agent.answers is None and n in self._agents and not agent.closing for n, agent in agents.items()):
+            await asyncio.sleep(_BRIEF_S)
+        # An env that has no node is down, and gets a remembered call when it is built.
+        answers: Answers = {index: None for worker in self._workers_of(None) for index in worker.envs if index in envs}
+        return answers | {index: answer for agent in agents.values() for index, answer in (agent.answers or {}).items()}
 
     async def _serve(self, driver: Child[RayDriver], nodes: list[Node]) -> None:
         """For as long as one Ray driver lasts. Its agents end with it."""
@@ -221,8 +233,9 @@ class ClusterPool(Pool):
             context.seeds,
             self._code,
             (probe, placement, plan) if probe and placement and plan else None,
+            list(self.remembered.values()),
         )
-        self._agents[assignment.number] = agent = _Agent(assignment, context.config)
+        self._agents[assignment.number] = agent = _Agent(assignment, context.config, self.remembered)
         self._outgoing.start.append(assignment)
         self._scheduler.changed(time.monotonic())
         for worker in workers:
@@ -257,6 +270,8 @@ class ClusterPool(Pool):
             if agent.config is not self.context.config:
                 agent.config = self.context.config
                 agent.commands.config = cloudpickle.dumps(self.context.model_config)
+            if agent.remembered is not self.remembered:
+                agent.remembered, agent.commands.remembered = self.remembered, list(self.remembered.values())
             if agent.commands != NodeCommands() and not agent.closing:
                 self._outgoing.commands[number], agent.commands = agent.commands, NodeCommands()
         return self._outgoing
@@ -284,12 +299,13 @@ class ClusterPool(Pool):
         for fault in report.warnings:
             events.warning(fault)
         for fault, flags in report.faults:
-            events.fault(fault, **flags)
+            events.fault(self.context.kept(fault), **flags)
         for name, message in report.messages:
             events.emit(name, message)
 
     def _follow(self, agent: _Agent, report: NodeReport) -> None:
         agent.stacks = agent.stacks or report.stacks
+        agent.answers = agent.answers if report.answers is None else report.answers
         agent.outage = report.outage if report.workers else agent.outage
         for envs, status, child_status in report.workers:
             # A node that splits a worker makes new ones.
@@ -304,7 +320,7 @@ class ClusterPool(Pool):
         for number, width in report.asking.items():
             self._workers[number].slot, agent.worked = self.slots.acquire(number, width), True
         if report.fatal:
-            self._give_up(agent, report.fatal)
+            self._give_up(agent, self.context.kept(report.fatal))
         elif report.probe:
             self.probe.settle(report.probe)
             self._dismiss(agent)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from asyncrl.collection.placement import WorkerLife, needs_timing
 from asyncrl.collection.worker.messages import Assignment
-from asyncrl.envs.messages import EnvFailed, EnvSlow
+from asyncrl.envs.messages import Answers, EnvCall, EnvFailed, EnvSlow
 from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault, Phase
-from asyncrl.process.child import Child
+from asyncrl.process.child import Child, ChildFault
 from asyncrl.rollout.data import Array
 from asyncrl.telemetry.status import WorkerStatus
 
@@ -35,6 +35,7 @@ class WorkerHandle(EnvGroup["Worker"]):
         #: While it has a slot: how many steps its envs had handed in before.
         self._handed_in: int | None = None
         self._started_at, self._inherited_episodes = 0.0, 0
+        self._latest_call = 0
         self._crashed: WorkerLife | None = None
 
     async def work(self, child: Child[Worker]) -> None:
@@ -49,6 +50,8 @@ class WorkerHandle(EnvGroup["Worker"]):
         while True:
             self.state = "waiting"
             slot = await child.during(self._pool.source.acquire(self.number, len(self.envs)))
+            if self._missed_a_call:
+                return  # its replacement is built with it
             self.state = "collecting"
             self._handed_in = self._total(self._pool.arena.open_columns.handed_in)
             await child.during(child.call(child.service.collect, slot, self.rules))
@@ -71,6 +74,22 @@ class WorkerHandle(EnvGroup["Worker"]):
         if not self.ready.is_set():
             self._note_envs_alive()
         super().on_notice(notice)
+
+    async def call(self, call: EnvCall) -> Answers:
+        """Make the call once the rollout in hand is finished. A process that is lost meanwhile gives no answers."""
+        child = self.child
+        if child is None or self.state not in ("waiting", "collecting"):
+            return {}
+        if self._missed_a_call:
+            self.replace_on_request()
+            return {}
+        self._latest_call = call.number
+        try:
+            return await child.during(child.call(child.service.call, call, self.rules))
+        except ChildFault as error:
+            if not child.lost.done():  # else `work` has met the same fault
+                child.dismiss(error.fault)
+            return dict.fromkeys(self.envs, error.fault) if error.fault.phase == Phase.CALL else {}
 
     def replace_on_request(self) -> None:
         if self.child:
@@ -109,14 +128,22 @@ class WorkerHandle(EnvGroup["Worker"]):
         probe = await pool.probe.get()
         await pool.placement.get()
         self.limit_each_env = probe.coroutine
-        local = pool.inference is None
-        await child.call(worker.build, self.envs, probe, self.rules, until_all_are_up=not self.ready.is_set())
+        local, remembered = pool.inference is None, list(pool.remembered.values())
+        self._latest_call = pool.latest_remembered
+        await child.call(
+            worker.build, self.envs, probe, self.rules, remembered, until_all_are_up=not self.ready.is_set()
+        )
         if local:
             await child.call(worker.import_torch)
         plan = await pool.plan.get()
         job = Assignment(plan.arena, plan.model if local else None, plan.in_step)
         await child.call(worker.attach, context.children.segment, job)
         self._started_at, self._inherited_episodes = time.monotonic(), self._total(self.health.episodes)
+
+    @property
+    def _missed_a_call(self) -> bool:
+        """Its predecessor answered a call, which was remembered only after this process had built its envs."""
+        return self._latest_call < self._pool.latest_remembered
 
     def _give_back(self) -> None:
         """Shared memory says how much of the slot is full, so a process that has died loses none of it."""

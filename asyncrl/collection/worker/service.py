@@ -14,7 +14,7 @@ from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.plain import PlainDriver
 from asyncrl.envs.drivers.vector import VectorDriver
 from asyncrl.envs.local import EnvService
-from asyncrl.envs.messages import EnvProbe, EnvRules, EnvSlow, StepTiming
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe, EnvRules, EnvSlow, StepTiming
 from asyncrl.envs.notices import forward_warnings
 from asyncrl.envs.probe import time_steps
 from asyncrl.envs.spaces import Spaces
@@ -42,7 +42,9 @@ class Worker(EnvService):
         timing, self._first = time_steps(self.envs, *self._first)
         return timing
 
-    def build(self, indices: range, probe: EnvProbe, rules: EnvRules, *, until_all_are_up: bool) -> None:
+    def build(
+        self, indices: range, probe: EnvProbe, rules: EnvRules, remembered: list[EnvCall], *, until_all_are_up: bool
+    ) -> None:
         """Build the other envs. An env that fails is reported, and tried again later."""
         kind: type[Driver] = VectorDriver if self.envs.maker.recipe.vector else PlainDriver
         if probe.coroutine:
@@ -51,6 +53,10 @@ class Worker(EnvService):
             kind = CoroutineDriver
         self._indices, self._spaces = indices, Spaces(probe.spaces)
         forward_warnings(lambda warning: notify(EnvSlow(warning)))
+        self.envs.remembered = {call.key: call for call in remembered}
+        if remembered and self._first:  # it was built without them
+            self.envs.discard(indices.start)
+            self._first = None
         driver = kind(self.envs, indices, self._spaces, rules, notify)
         driver.start(self._first)
         self._driver, self._first = driver, None
@@ -82,6 +88,11 @@ class Worker(EnvService):
             self._driver.fill()
         finally:
             self._writer.take_slot(())
+
+    def call(self, call: EnvCall, rules: EnvRules) -> Answers:
+        assert self._driver is not None
+        self._driver.rules = rules
+        return self._driver.call(call)
 
     def idle(self, channel: socket.socket) -> None:
         if self._driver is not None:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from asyncrl.envs.actions import ActionDecoder
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.journal import Fingerprint
 from asyncrl.envs.local import LocalEnvs
-from asyncrl.envs.messages import EnvRules
+from asyncrl.envs.messages import Answers, EnvCall, EnvRules
 from asyncrl.envs.observations import Observations
 from asyncrl.envs.recovery import Recovery
 from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import Fault
 from asyncrl.rollout.data import Array
-from asyncrl.rollout.writer import Acting, RolloutWriter
+from asyncrl.rollout.writer import Acting, Positions, RolloutWriter
 
 
 class Driver(ABC):
@@ -31,6 +34,8 @@ class Driver(ABC):
         self._recovery = Recovery(local, len(indices), rules.restart_backoff_s, notify)
         #: Each env's newest observation.
         self.obs = spaces.new_rows(len(indices))
+        self._journal, self._fingerprint = local.journal, Fingerprint(self.obs)
+        local.allot(indices, len(spaces.choices) + spaces.continuous)
         self._blank = spaces.new_rows(1)
         self._up = np.zeros(len(indices), bool)
         self._attached = False
@@ -59,6 +64,17 @@ class Driver(ABC):
         The column of an env that is down stays open, so that its successor can mark where the episode was cut.
         """
 
+    def call(self, call: EnvCall) -> Answers:
+        """Make the user's call on each env that is up. An error in it is that env's answer, and no fault."""
+        answers: Answers = dict.fromkeys(self._indices) | self._call_each(call)
+        if call.remember and not any(isinstance(answer, Fault) for answer in answers.values()):
+            self._local.remembered.pop(call.key, None)
+            self._local.remembered[call.key] = call
+        return answers
+
+    @abstractmethod
+    def _call_each(self, call: EnvCall) -> Answers: ...
+
     def idle(self, channel: socket.socket) -> None:  # noqa: B027
         """Do any background work until the supervisor's next call arrives."""
 
@@ -68,6 +84,16 @@ class Driver(ABC):
     def _open(self, envs: range) -> None:
         """Build these envs, put their first observations in `obs`, and call `_came_up`."""
         raise NotImplementedError
+
+    def _act(self, which: Positions) -> Sequence[Any]:
+        """These envs' next actions, which are in the journal before any env sees its own."""
+        raw = self._writer.act(which, self._actor)
+        self._journal.record(which, raw, self._fingerprint(which))
+        return self._decode(raw)
+
+    def _note_call(self, envs: range, call: EnvCall) -> None:
+        if call.kind != "get_attr":
+            self._journal.note(envs.start, call)
 
     def _rebuild_due(self) -> None:
         if self._recovery.down:

@@ -6,13 +6,16 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
+import cloudpickle
 import numpy as np
 
+from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.env_task import EnvTask
-from asyncrl.envs.messages import EnvSlow
+from asyncrl.envs.messages import Answers, EnvCall, EnvSlow
 from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
 from asyncrl.envs.simulators import CANNOT_TELL
 from asyncrl.errors import Fault, NeedsFreshProcess, Phase
@@ -43,7 +46,7 @@ class CoroutineDriver(Driver):
         self._untried = set(self._indices[bool(first) :])
         self._error: BaseException | None = None
         self._wake, self._collecting = asyncio.Event(), asyncio.Event()
-        self._stopping = False
+        self._stopping = self._holding = False
         if first:
             self._take(self._tasks[0], *first)
         self._watch = self._loop.create_task(self._watch_deadlines())
@@ -78,6 +81,33 @@ class CoroutineDriver(Driver):
         for each in closing:
             if not each.cancelled():  # as when `close` awaits a task that it has just cancelled
                 each.result()
+
+    def _call_each(self, call: EnvCall) -> Answers:
+        """No env gets another action until all are between steps, or down, and the call has been made on them."""
+
+        async def answer(task: EnvTask, env: CheckedEnv) -> None:
+            self._note_call(env.indices, call)
+            deadline = self.rules.deadline(Phase.CALL)
+            try:
+                async with asyncio.timeout(deadline.seconds) as timeout:
+                    answers[task.index] = cloudpickle.dumps(await task.call_beside(make_call, call, env.env))
+            except Exception as error:
+                action, advice = deadline.missed()
+                fault = Fault("hang", action, advice=advice) if timeout.expired() else fault_from(error)
+                answers[task.index] = replace(fault, phase=Phase.CALL, env=task.index)
+
+        answers: Answers = {}
+        self._holding = True
+        try:
+            self._run_until(lambda: all(task.is_between_calls and not task.has_action for task in self._tasks))
+            calls = [self._loop.create_task(answer(task, task.env)) for task in self._tasks if task.env]
+            if calls:
+                self._loop.run_until_complete(asyncio.wait(calls))
+        finally:
+            self._holding = False
+            if self._attached:
+                self._loop.call_soon(self._serve)
+        return answers
 
     def _run_until(self, done: Callable[[], bool]) -> None:
         async def wait() -> None:
@@ -115,16 +145,11 @@ class CoroutineDriver(Driver):
                 pause_s = self._recovery.schedule(task.indices, error)
             self._tried(task)
             await asyncio.sleep(pause_s)
+            while self._holding:  # an env that is built now would miss the call in hand
+                await asyncio.sleep(_TICK_S)
 
     async def _open_task(self, task: EnvTask) -> None:
-        local = self._local
-        built = local.adopt(task.index, await task.call(Phase.BUILD, local.maker.create, task.index))
-        result = await task.call(Phase.RESET, built.env.reset, seed=local.seed_for(task.index))
-        env = CheckedEnv(built, task.index, result)
-        rows = env.spaces.new_rows(1)
-        env.accept_reset(result, rows, 0)
-        env.check_values(rows, 0)
-        self._take(task, env, rows)
+        self._take(task, *await self._local.open_through(task.call, task.index))
         self._recovery.down.pop(task.indices, None)
         self._tried(task)
 
@@ -147,6 +172,7 @@ class CoroutineDriver(Driver):
                 self._loop.call_soon(self._serve)
             self._asking.append(task)
             action = await task.action
+            task.has_action = False
             task.step = env.steps + 1
             result = await task.call(Phase.STEP, env.env.step, action)
             task.reward, terminated, truncated = env.accept_step(result, obs, position)
@@ -155,6 +181,7 @@ class CoroutineDriver(Driver):
                 writer.end_episode(position, terminated, *env.outcome())
                 writer.commit(slice(position, position + 1), [task.reward])
                 task.reward = None
+                self._journal.mark(env.index, env.innermost)
                 env.accept_reset(await task.call(Phase.RESET, env.env.reset, seed=None), obs, position)
                 env.check_values(obs, position)
                 writer.start_episode(position)
@@ -167,6 +194,9 @@ class CoroutineDriver(Driver):
             rows, length = self._writer.rows().tolist(), self._writer.length
             for task in asking:
                 (self._full if rows[task.position] == length else self._ready).append(task)
+            if self._holding:
+                self._wake.set()
+                return
             if self._in_step:
                 if not self._writer.room or len(self._ready) + len(self._full) < len(self._tasks):
                     return
@@ -175,7 +205,7 @@ class CoroutineDriver(Driver):
             if self._full and self._writer.room and not (self._in_step and self._ready):
                 self._hand_in()
             if self._ready and (self._writer.room or not self._in_step):
-                self._act()
+                self._give_actions()
         except BaseException as error:
             self._fail_worker(error)
 
@@ -199,17 +229,19 @@ class CoroutineDriver(Driver):
         if not self._writer.room:
             self._wake.set()
 
-    def _act(self) -> None:
+    def _give_actions(self) -> None:
         ready, self._ready = self._ready, []
         self._heartbeat.enter(Phase.POLICY)
-        actions = self._decode(self._writer.act(np.array([task.position for task in ready]), self._actor))
+        actions = self._act(np.array([task.position for task in ready]))
         self._heartbeat.enter(Phase.LOOP)
         for task, action in zip(ready, actions, strict=True):
             if not task.action.done():
                 task.action.set_result(action)
+                task.has_action = True
 
     def _report_task(self, task: EnvTask, fault: Fault) -> None:
         self._went_down(task.indices)
+        task.has_action = False
         for waiting in (self._full, self._ready):  # it is in one only if other code of the env's cancelled its task
             if task in waiting:
                 waiting.remove(task)

@@ -34,6 +34,8 @@ class EnvTask:
     #: The deadline that it missed, and whether it then ignored the cancellation.
     overdue: Fault | None = None
     stuck: bool = False
+    #: It has been given an action, and has not woken yet.
+    has_action: bool = False
     action: asyncio.Future[Any] = field(init=False)
     running: asyncio.Task[None] = field(init=False)
     _awaiting: object = None
@@ -59,6 +61,20 @@ class EnvTask:
         if self.overdue:  # it swallowed the cancellation
             raise TimeoutError
         return result
+
+    @property
+    def is_between_calls(self) -> bool:
+        return self._awaiting is None
+
+    async def call_beside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A call from another task, while this one waits. The caller holds its deadline."""
+        self.heartbeat.enter(Phase.CALL, self.index)
+        result = function(*args)
+        return (
+            await _NamedCall(result, self.heartbeat, (Phase.CALL, self.index, 0))
+            if inspect.isawaitable(result)
+            else result
+        )
 
     def watch(self, elapsed_s: float, rules: EnvRules) -> Fault | None:
         """Count time against the call in hand, from the first look that finds it. Returns a warning when one is due."""

@@ -6,12 +6,16 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
+from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
+from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import ENV, STEP
+from asyncrl.process.serve import fault_from
 from asyncrl.rollout.data import Array
 from asyncrl.rollout.writer import ALL, Positions
 
@@ -36,7 +40,10 @@ class PlainDriver(Driver):
                 # Those that a fault has set back catch up first, so that all of them share one call to the policy.
                 row = int(rows[ready].min())
                 behind = np.flatnonzero(ready & (rows == row)).tolist()
-                for _ in range(writer.length - row if len(behind) == len(rows) else 1):
+                together = len(behind) == len(rows)
+                if together:
+                    self._journal.align()
+                for _ in range(writer.length - row if together else 1):
                     self._step_all(behind)
                     if down:
                         break
@@ -48,7 +55,7 @@ class PlainDriver(Driver):
 
     def _step_all(self, positions: list[int]) -> None:
         self._heartbeat.proceed(Phase.POLICY)
-        actions = self._decode(self._writer.act(self._selection(positions), self._actor))
+        actions = self._act(self._selection(positions))
         started = time.perf_counter()
         if self._slow:
             for position, action in zip(positions, actions, strict=True):
@@ -96,6 +103,7 @@ class PlainDriver(Driver):
                 self._reset(envs[position], position)
 
     def _reset(self, env: CheckedEnv, position: int) -> None:
+        self._journal.mark(env.index, env.innermost)
         self._heartbeat.enter(Phase.RESET, env.index)
         try:
             env.accept_reset(env.env.reset(seed=None), self.obs, position)
@@ -104,6 +112,18 @@ class PlainDriver(Driver):
             self._recovery.discard(self._report(env.indices, error), error)
         else:
             self._writer.start_episode(position)
+
+    def _call_each(self, call: EnvCall) -> Answers:
+        answers: Answers = {}
+        for env in (env for position, env in self._envs.items() if self._up[position]):
+            self._note_call(env.indices, call)
+            try:
+                answers[env.index] = cloudpickle.dumps(
+                    self._local.call(Phase.CALL, env.index, make_call, call, env.env)
+                )
+            except Exception as error:
+                answers[env.index] = fault_from(error, self._heartbeat.read())
+        return answers
 
     def _open(self, envs: range) -> None:
         self._envs.pop(envs.start - self._indices.start, None)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NoReturn
 
+import cloudpickle
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from asyncrl.envs.calls import make_vector_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.infos import InfoReader
+from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.envs.observations import LARGEST
 from asyncrl.envs.vector import Vector, info_of, row_of
 from asyncrl.errors import BadData, Phase
+from asyncrl.process.serve import fault_from
 from asyncrl.rollout.data import Array
 
 #: A vector that fails so many times, each within so many steps of being built, is split in two.
@@ -63,9 +67,11 @@ class VectorDriver(Driver):
         self._rounds += 1
         if len(acting):
             self._raw[acting] = self._writer.act(acting, self._actor)
-        actions = self._decode(self._raw)
+        actions, checks = self._decode(self._raw), self._fingerprint()
         for envs, vector in list(self._vectors.items()):
             part = self._positions(envs)
+            self._journal.activate(envs.start)
+            self._journal.record(part, self._raw[part], checks[part])
             try:
                 self._step(vector, part, vector.batched(actions[part]))
             except BaseException as error:
@@ -154,6 +160,18 @@ class VectorDriver(Driver):
 
     def _write_mask(self, mask: Any, position: int, *, final: bool) -> None:
         self._observations.write_mask(self._blank[-1][0] if mask is None else mask, self.obs, position, final=final)
+
+    def _call_each(self, call: EnvCall) -> Answers:
+        answers: Answers = {}
+        for envs, vector in self._vectors.items():
+            self._journal.activate(envs.start)
+            self._note_call(envs, call)
+            try:
+                results = self._local.call(Phase.CALL, -1, make_vector_call, call, vector.env, len(envs))
+                answers |= zip(envs, map(cloudpickle.dumps, results), strict=True)
+            except Exception as error:
+                answers |= dict.fromkeys(envs, fault_from(error, self._heartbeat.read()))
+        return answers
 
     def _open(self, envs: range) -> None:
         vector, (obs, info) = self._local.open_vector(envs)

@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 
-from asyncrl.envs.build import seed_globals
 from asyncrl.envs.layers import ONE_OBJECT, innermost
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.probe import RandomPlay
@@ -80,15 +79,14 @@ class Checker(EnvService):
         if second is first:
             raise ConfigError(ONE_OBJECT)
 
-    def _reset(self, seed: int | None) -> None:
+    def _reset(self, seed: int | None, global_seed: int | None = None) -> None:
         started = time.perf_counter()
-        self.envs.reset(self._env, self._rows, seed)
+        self.envs.reset(self._env, self._rows, seed, global_seed)
         self._reset_s.append(time.perf_counter() - started)
 
     def _fingerprint(self, steps: int, seconds: float | None, global_seed: int) -> list[Any]:
         """What the env returns from one seed and one sequence of actions."""
-        seed_globals(global_seed)
-        self._reset(_SEED)
+        self._reset(_SEED, global_seed)
         play = RandomPlay(self.envs, self._env, self._rows, _SEED)
         seen: list[Any] = [self._digest()]
         while len(seen) <= steps and (seconds is None or sum(play.wall_s) < seconds):

@@ -1,0 +1,118 @@
+"""Calls into the envs of a live run."""
+
+import asyncio
+import os
+import signal
+import time
+
+import gymnasium
+import pytest
+
+import asyncrl
+from asyncrl.errors import NotRunning
+from tests.envs import Plain
+from tests.harness import env, read_lines
+
+
+class Levelled(Plain):
+    """An episode pays the level that it began with, and notes that in the file `levels`."""
+
+    def __init__(self, env_index):
+        super().__init__(length=3, delay_s=0.001)
+        self.index, self.level, self.noise, self.fail_next = env_index, 0, 0.0, False
+
+    def reset(self, **kwargs):
+        self.reward = self.level
+        with open("levels", "a") as file:  # noqa: PTH123
+            file.write(f"{self.level}\n")
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if self.fail_next:
+            raise RuntimeError("as ordered")
+        return super().step(action)
+
+    def set_level(self, level, *, plus=0):
+        self.level = level + plus
+        return self.index
+
+    def spoil(self):
+        self.fail_next = True
+
+    def refuse(self):
+        raise ValueError(f"not env {self.index}")
+
+    def dawdle(self):
+        time.sleep(1000)
+
+
+class Awaited(Levelled):
+    stepping = False
+
+    async def step(self, action):
+        self.stepping = True
+        await asyncio.sleep(0.003)
+        self.stepping = False
+        return super().step(action)
+
+    async def set_level(self, level, *, plus=0):
+        await asyncio.sleep(0.01)
+        assert not self.stepping
+        return super().set_level(level, plus=plus)
+
+    async def dawdle(self):
+        await asyncio.sleep(1000)
+
+
+def wrapped(env_index):
+    return gymnasium.wrappers.RecordEpisodeStatistics(Levelled(env_index))
+
+
+def vector(num_envs, env_index):
+    return gymnasium.vector.SyncVectorEnv([lambda i=i: wrapped(env_index + i) for i in range(num_envs)])
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "Awaited", "vector"])
+async def test_what_was_set_holds_in_every_later_episode(tmp_path, kind):
+    settings = {
+        "env": {"count": 3, "vector": kind == "vector"},
+        "workers": {"count": 2, "inference": "central", "step_timeout_s": 2},
+        "algo": {"rollout_steps": 8, "epochs": 1},
+    }
+    levels = tmp_path / "levels"
+    async with asyncrl.start(env(kind, "test_calls"), dir="run", **settings) as run:
+        assert await run.call("set_level", 1) == [0, 1, 2]  # it waits for start-up
+        await run.set_attr("noise", 0.5)
+        await run.pause()
+        await run.call("set_level", 1, plus=1)
+        levels.write_text("")
+        os.kill(run.status()["workers"][0]["pid"], signal.SIGKILL)  # between the call and the next episode
+        assert await run.get_attr("noise") == [0.5] * 3
+        await run.unpause()
+        await run.call("spoil", remember=False)
+        await until(lambda: run.status()["restarts"] >= 3 and run.status()["return_mean"] == 6)
+        assert set(levels.read_text().split()) == {"2"}
+
+        for call, expected in (
+            ("refuse", "ValueError: not env"),
+            ("set_lvel", "has no 'set_lvel'"),
+            ("dawdle", "timed out"),
+        ):
+            with pytest.raises(asyncrl.CallFailed, match=expected):
+                await run.call(call)
+        with pytest.raises(asyncrl.CallFailed, match="has no 'nois'"):
+            await run.set_attr("nois", 1)
+        assert await run.get_attr("level") == [2] * 3
+    with pytest.raises(NotRunning):
+        await run.get_attr("level")
+    said = [event["message"] for event in read_lines(run.dir / "events.jsonl") if event["event"] == "env_call"]
+    assert said == [f"Every env got {call}." for call in ("set_level(1)", "noise = 0.5", "set_level(1, plus=1)")]
+
+    async with asyncrl.start(dir="run", resume=True) as run:
+        assert await run.get_attr("level") == [2] * 3 and await run.get_attr("noise") == [0.5] * 3
