@@ -23,8 +23,8 @@ from asyncrl.rollout.writer import ALL, Positions
 _HEADER_BYTES, _NOTES_BYTES, _MOST_NOTES_BYTES = 1 << 16, 1 << 22, 1 << 18
 _FIRST, _COUNT, _ACTIVE, _FORMAT_BYTES = range(4)
 _MOST_EVENTS = 64
-#: Marks cost time, so they are made at most this often, unless that env has gone so many steps without one.
-_MARK_EVERY_S, _MARK_EVERY_STEPS = 0.005, 500
+#: Marks cost time, so they are made at most this often, unless that env's last one is half way out of its ring.
+_MARK_EVERY_S = 0.05
 _SAMPLED_VALUES = 256
 _GLOBALS = ("random", "numpy.random")
 
@@ -180,7 +180,7 @@ class Journal:
     def mark(self, index: int, env: Any, *, always: bool = False) -> None:
         """`env` is the innermost one, which is about to be reset with no seed."""
         count, now = self._counts.item(index - self.envs.start), time.monotonic()
-        if always or now - self._marked_at > _MARK_EVERY_S or count - self._marked[index] > _MARK_EVERY_STEPS:
+        if always or now - self._marked_at > _MARK_EVERY_S or count - self._marked[index] > self._capacity // 2:
             self._marked[index], self._marked_at = count, now
             # The process-wide generators are this env's only if it is alone here.
             found = _generators(env, with_globals=len(self.envs) == 1)

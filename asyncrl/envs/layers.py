@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from asyncrl.errors import ConfigError
 from asyncrl.errors.frames import is_users_file
 
+_PASSIVE = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 ONE_OBJECT = (
     "The env's factory gave the same env object twice, so several envs would step one state. Build a new env in each "
     "call: pass `lambda: MyEnv()` and not `lambda: env`."
@@ -43,6 +44,12 @@ def innermost(env: Any) -> Any:
         if isinstance(held, gymnasium.Env | VectorEnv) and held is not inner:
             return innermost(held)
     return inner
+
+
+def is_gymnasiums_own(env: Any) -> bool:
+    """Whether none of the user's code would see an action."""
+    *outer, inner = layers(env)
+    return type(inner).__module__.startswith("gymnasium.envs.") and all(type(layer) in _PASSIVE for layer in outer)
 
 
 def is_coroutine(env: Any) -> bool:

@@ -9,7 +9,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from traceback import FrameSummary, StackSummary, TracebackException, walk_stack
+from traceback import FrameSummary, StackSummary, TracebackException, walk_stack, walk_tb
 from types import FrameType
 from typing import Any
 
@@ -26,11 +26,29 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 #: faulthandler escapes all but printable ASCII, and leaves a backslash as it is.
 _ESCAPE = re.compile(r"\\x[01a-f][0-9a-f]|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")
 _MOST_CHARACTERS = 8000
+_DESCRIBED: dict[object, tuple[str, str, str]] = {}
+_MOST_DESCRIBED = 64
 _STACK_HEADING = "Stack (most recent call last):\n"
 
 
 def describe_exception(error: BaseException) -> tuple[str, str, str]:
     """Return the exception's own text, the user's `file:line`, and the traceback without our frames."""
+    if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup) or hasattr(error, "__notes__"):
+        return _describe_exception(error)
+    # A flaky env may raise the same thing a hundred times a second, and formatting it is slow.
+    places = tuple((frame.f_code, line) for frame, line in walk_tb(error.__traceback__))
+    try:
+        key = type(error), str(error), places
+    except Exception:  # its own __str__ is broken
+        return _describe_exception(error)
+    if key not in _DESCRIBED:
+        if len(_DESCRIBED) >= _MOST_DESCRIBED:
+            _DESCRIBED.clear()
+        _DESCRIBED[key] = _describe_exception(error)
+    return _DESCRIBED[key]
+
+
+def _describe_exception(error: BaseException) -> tuple[str, str, str]:
     top = TracebackException.from_exception(error)
     chain = list(_chain(top))
     # With no frame of anyone else's, the bug is ours and our frames are the evidence.

@@ -12,6 +12,7 @@ import numpy as np
 from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
+from asyncrl.envs.layers import is_gymnasiums_own
 from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import ENV, STEP
@@ -27,6 +28,8 @@ class PlainDriver(Driver):
     def start(self, first: tuple[CheckedEnv, list[Array]] | None) -> None:
         self._envs: dict[int, CheckedEnv] = {}
         self._slow = False
+        # Gymnasium's own envs step up to a third faster on a Python int than on a NumPy one.
+        self._wants_ints = self._spaces.action.description["kind"] == "Discrete"
         if first:
             self._take(*first)
         self._recovery.down = {range(index, index + 1): 0.0 for index in self._indices[bool(first) :]}
@@ -56,6 +59,8 @@ class PlainDriver(Driver):
     def _step_all(self, positions: list[int]) -> None:
         self._heartbeat.proceed(Phase.POLICY)
         actions = self._act(self._selection(positions))
+        if self._wants_ints:
+            actions = actions.tolist()  # type: ignore[attr-defined]
         started = time.perf_counter()
         if self._slow:
             for position, action in zip(positions, actions, strict=True):
@@ -132,6 +137,7 @@ class PlainDriver(Driver):
     def _take(self, env: CheckedEnv, first_obs: list[Array]) -> None:
         env.use_shaping()
         self._adopt(env, first_obs)
+        self._wants_ints &= is_gymnasiums_own(env.env)
         self._envs[env.index - self._indices.start] = env
 
     def _selection(self, positions: Collection[int]) -> Positions:
