@@ -47,6 +47,7 @@ def make_env():
         (wrappers.ClipAction, "is a wrapper"),
         (type("Mute", (Plain,), {"step": lambda self, action: None}), "step() returned None"),
         (type("Mute", (Plain,), {"reset": lambda self, seed: None}), "reset() returned None"),
+        (lambda: wrappers.TransformReward(Plain(), lambda reward: [reward, 0]), "in a RewardWrapper"),
         (type("Deaf", (Plain,), {"step": lambda self: None}), "step() must take one argument"),
     ],
 )
@@ -77,6 +78,18 @@ def test_a_stable_baselines3_vector_is_named_with_env_vector_too():
 def test_a_wrapper_that_does_not_fit_says_what_to_type(settings, expected):
     fault = failure("CartPole-v1", **settings)
     assert fault.kind == "config" and expected in fault.detail
+
+
+def test_a_package_that_registers_its_ids_in_its_envs_module_is_found_and_lists_them(tmp_path, monkeypatch):
+    (tmp_path / "blocks").mkdir()
+    (tmp_path / "blocks/__init__.py").touch()
+    (tmp_path / "blocks/envs.py").write_text(
+        "import gymnasium\nfrom tests.envs import Plain\ngymnasium.register('blocks/Fall', 'blocks.envs:Plain')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert local("blocks:blocks/Fall").open(0)[0].spaces.choices == [2]
+    assert "blocks has the ids ['blocks/Fall']" in failure("blocks:Stack-v0").detail
+    del gymnasium.registry["blocks/Fall"]
 
 
 def test_a_syntax_error_shows_only_the_users_line(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import pickle
 import random
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -161,16 +162,31 @@ def _renders_on_request(factory: Any) -> bool:
 
 def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
     source, _, env_id = name.rpartition(":")
-    if source:
-        references.load_module(source)
-        if env_id not in gymnasium.registry and all(map(str.isidentifier, env_id.split("."))):
-            return references.load(name)
-    elif env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
-        importlib.import_module("ale_py")
+    module = references.load_module(source) if source else None
+    if spec := _registered(env_id, exactly=bool(source) and _names_attribute(env_id)):
+        return spec
+    if source and _names_attribute(env_id):
+        return references.load(name)
+    # Some packages register their ids only when their `envs` module is imported.
+    further = f"{source}.envs" if hasattr(module, "__path__") else None if source else "ale_py"
+    if further and importlib.util.find_spec(further):
+        importlib.import_module(further)
+    if spec := _registered(env_id) or old_gym.spec_of(env_id):
+        return spec
+    own = [spec.id for spec in gymnasium.registry.values() if str(spec.entry_point).startswith(f"{source}.")]
+    hint = (
+        _ENVS_EXTRA if env_id.startswith("ALE/") else f"{source} has the ids {reprlib.repr(own)}." if own else _NAMING
+    )
+    raise ConfigError(f"There is no env {name!r}.{references.suggest(env_id, own or gymnasium.registry)}\n{hint}")
+
+
+def _names_attribute(name: str) -> bool:
+    return all(map(str.isidentifier, name.split(".")))
+
+
+def _registered(env_id: str, *, exactly: bool = False) -> EnvSpec | None:
+    """An id with no version means its newest."""
+    if exactly or env_id in gymnasium.registry:
+        return gymnasium.registry.get(env_id)
     versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
-    if env_id in gymnasium.registry or versions:
-        return gymnasium.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
-    if old := old_gym.spec_of(env_id):
-        return old
-    hint = _ENVS_EXTRA if env_id.startswith("ALE/") else _NAMING
-    raise ConfigError(f"There is no env {name!r}.{references.suggest(env_id, gymnasium.registry)}\n{hint}")
+    return max(versions, key=lambda spec: spec.version or 0, default=None)

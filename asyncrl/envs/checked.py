@@ -69,7 +69,7 @@ class CheckedEnv:
             self.refuse(f"step() returned {_brief(result)}, expected 5 values.{_advice_on_step(result)}")
         try:
             if type(reward) is not float:
-                reward = float(reward) if isinstance(reward, _SCALARS) else as_number(reward, "reward")
+                reward = float(reward) if isinstance(reward, _SCALARS) else _as_reward(reward)
             if not -LARGEST <= reward <= LARGEST:
                 raise BadData(f"reward is {str(reward).replace('nan', 'NaN')}")
             if terminated is not False or truncated is not False:
@@ -156,6 +156,16 @@ class CheckedEnv:
             if final:  # an env has no reason to mask the actions after its last step
                 return np.ones(sum(self.spaces.choices), bool)
             raise BadData(f"{self._mask_source}['action_mask'] is missing") from None
+
+
+def _as_reward(value: Any) -> float:
+    try:
+        return as_number(value, "reward")
+    except BadData as error:
+        if isinstance(value, list | tuple | dict | np.ndarray) and getattr(value, "ndim", 1) and len(value) > 1:
+            advice = "Combine the objectives or the agents' rewards in a RewardWrapper, and list it in env.wrappers"
+            raise BadData(f"{error}. {advice}") from None
+        raise
 
 
 def _advice_on_step(result: Any) -> str:

@@ -49,7 +49,7 @@ def refuse_unbuilt(made: Any, maker: Any) -> None:
 
 def refuse_other_kinds(env: Any) -> None:
     if kind := _other_kind(type(env)):
-        raise ConfigError(f"The env is a {type(env).__name__}, which is {kind}")
+        raise ConfigError(f"The env ({type(env).__name__}) is {kind}")
 
 
 def check_interface(env: Any) -> None:
