@@ -111,8 +111,8 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
     policy = asyncrl.load_policy("run")
     assert {policy.act([0, 0, 0, 0], sample=True) for _ in range(60)} == {0, 1}
-    with pytest.raises(ValueError, match=r"shape \(1, 4\), expected \(4,\)"):
-        policy.act(np.zeros((1, 4)))
+    with pytest.raises(ValueError, match=r"shape \(2, 4\), expected \(4,\)"):
+        policy.act(np.zeros((2, 4)))
 
 
 def test_targets_that_cannot_work_are_refused(tmp_path):

@@ -17,7 +17,7 @@ from asyncrl.envs.layers import definition, innermost, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.shaping import LIFE_LOST, Shaping
 from asyncrl.envs.spaces import Spaces
-from asyncrl.envs.values import as_flag, as_info, as_number, is_empty
+from asyncrl.envs.values import as_flag, as_info, as_number, is_empty, is_several
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.data import Array
 
@@ -36,7 +36,8 @@ class CheckedEnv:
         self.steps = 0
         self.total_reward = 0.0
         self._infos = InfoReader(built.info_keys, built.info_sums)
-        self._sums_infos = bool(built.info_sums)
+        #: Whether a step needs `_follow_up`. It is one test, as most envs need none of that.
+        self._follows_up = bool(built.info_sums)
         self._shaping: Shaping | None = None
         #: The last step was terminated for the agent only. The env is not to be reset, and its episode goes on.
         self.goes_on = False
@@ -48,6 +49,7 @@ class CheckedEnv:
     def use_shaping(self) -> None:
         """Have `accept_step` say what the agent is to see. The caller must then heed `goes_on`."""
         self._shaping = self.built.shaping
+        self._follows_up |= self._shaping is not None
 
     def accept_reset(self, result: Any, rows: list[Array], i: int) -> None:
         self.steps, self.total_reward = 0, 0.0
@@ -91,10 +93,8 @@ class CheckedEnv:
             self.refuse(str(error))
         self.total_reward += reward
         self.info = info
-        if self._sums_infos:
-            self._infos.add(info)
-        if self._shaping:
-            return self._shaped(self._shaping, reward, terminated, truncated)
+        if self._follows_up:
+            return self._follow_up(reward, terminated, truncated)
         return reward, terminated, truncated
 
     def outcome(self) -> tuple[float, int, list[float]]:
@@ -123,7 +123,12 @@ class CheckedEnv:
             methods = ["action_masks"] if self._mask_method else ["observation", *methods]
         return BadData(f"{moment}, {problem}", definition(self.env, *methods))
 
-    def _shaped(self, shaping: Shaping, reward: float, terminated: bool, truncated: bool) -> tuple[float, bool, bool]:
+    def _follow_up(self, reward: float, terminated: bool, truncated: bool) -> tuple[float, bool, bool]:
+        """Add to the sums of `info`, and shape what the agent sees."""
+        if self.built.info_sums:
+            self._infos.add(self.info)
+        if (shaping := self._shaping) is None:
+            return reward, terminated, truncated
         life_lost = shaping.ends_at_lost_life and bool(self.info.get(LIFE_LOST))
         self.goes_on = life_lost and not (terminated or truncated)
         if shaping.clips_rewards:
@@ -162,7 +167,7 @@ def _as_reward(value: Any) -> float:
     try:
         return as_number(value, "reward")
     except BadData as error:
-        if isinstance(value, list | tuple | dict | np.ndarray) and getattr(value, "ndim", 1) and len(value) > 1:
+        if is_several(value):
             advice = "Combine the objectives or the agents' rewards in a RewardWrapper, and list it in env.wrappers"
             raise BadData(f"{error}. {advice}") from None
         raise

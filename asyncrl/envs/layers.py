@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from asyncrl.envs.values import is_empty
 from asyncrl.errors import ConfigError
 from asyncrl.errors.frames import is_users_file
 
@@ -70,7 +71,7 @@ def mask_reader(env: Any) -> Callable[[], Any] | None:
         found = getattr(layer, "action_masks", None)
         if callable(found):
             return found  # type: ignore[no-any-return]
-        if isinstance(found, Sized):
+        if isinstance(found, Sized) and not isinstance(found, str) and not is_empty(found):
             return partial(getattr, layer, "action_masks")
     return None
 

@@ -79,6 +79,12 @@ def is_empty(value: Any) -> bool:
         return False
 
 
+def is_several(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > 1
+    return isinstance(value, list | tuple | dict) and len(value) > 1
+
+
 def _without_gradient(value: Any) -> Any:
     """NumPy cannot read a torch tensor that has a gradient or is on a GPU."""
     return value.numpy(force=True) if hasattr(value, "requires_grad") else value
