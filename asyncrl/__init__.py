@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.api import compare, evaluate, load_policy, start, sweep, train
+from asyncrl.api import compare, evaluate, export, load_policy, start, sweep, train
 from asyncrl.errors import CallFailed, CheckpointError, ConfigError, RunFailed
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "RunFailed",
     "compare",
     "evaluate",
+    "export",
     "load_policy",
     "make_vec",
     "start",

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from asyncrl import extras
 from asyncrl.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -159,6 +160,29 @@ def load_policy(
     for problem in damaged.values():
         warnings.warn(f"{problem}. The previous checkpoint is used.", stacklevel=2)
     return Policy(relocated(checkpoint)[0], trust_code=trust_code, encoder=encoder)
+
+
+def export(
+    dir: Folder,
+    file: Folder,
+    *,
+    best: bool = False,
+    trust_code: bool = False,
+    encoder: str | Callable[..., Any] | None = None,
+) -> dict[str, list[str]]:
+    """Write the policy that `load_policy` would give as one ONNX file. Returns the names of its inputs and outputs."""
+    path = onnx_path(file)
+    from asyncrl.policy.export import export as write
+
+    return write(load_policy(dir, best=best, trust_code=trust_code, encoder=encoder), path)
+
+
+def onnx_path(file: Folder) -> Path:
+    """Refuse an export that could not be written, before torch is loaded for it."""
+    extras.require("onnx")
+    if (path := Path(file)).suffix != ".onnx" or not path.parent.is_dir():
+        raise ConfigError(f"{file} should end in .onnx, and be in a folder that exists.")
+    return path
 
 
 @asynccontextmanager

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 import cloudpickle
 
 from asyncrl.config import Config
+from asyncrl.config.evaluation import evaluation_config
+from asyncrl.config.schema import EvalEnvConfig
 from asyncrl.config.secrets import Redactor
 from asyncrl.config.stored import as_settings, env_objects
 from asyncrl.config.templates import restore
@@ -35,6 +37,42 @@ class Share:
     first_env_index: int
 
 
+@dataclass(frozen=True)
+class PackedEnv:
+    """The part of a recipe that the keys under `env` decide, and a fingerprint of what no file holds of them."""
+
+    payload: bytes
+    unexpanded: bytes | None
+    max_episode_steps: int | None
+    vector: bool
+    objects: str | None
+
+    @classmethod
+    def of(cls, config: Config) -> PackedEnv:
+        env = config.env
+        source: object = env.id
+        # An id that only the calling program has registered travels as its spec.
+        if isinstance(source, str) and "gymnasium" in sys.modules:
+            source = getattr(sys.modules["gymnasium"], "registry", {}).get(source, source)
+        try:
+            payload = cloudpickle.dumps((source, env.kwargs, [(each.id, each.kwargs) for each in env.wrappers]))
+        except Exception as error:
+            raise ConfigError(
+                f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
+                "env's constructor, and not in what it or its arguments refer to."
+            ) from error
+        unexpanded = None
+        if any(path[0] == "env" for path in config._templates):
+            given = restore({"env": as_settings(env)}, config._templates)["env"]
+            wrappers = [(wrapper["id"], wrapper["kwargs"]) for wrapper in given["wrappers"]]
+            unexpanded = cloudpickle.dumps((source, given["kwargs"], wrappers))
+        return cls(payload, unexpanded, env.max_episode_steps, env.vector, env_objects(config))
+
+    def put_into(self, recipe: EnvRecipe) -> EnvRecipe:
+        recipe = replace(recipe, payload=self.payload, unexpanded=self.unexpanded)
+        return replace(recipe, max_episode_steps=self.max_episode_steps, vector=self.vector)
+
+
 @dataclass
 class Context:
     """`config` is replaced as `auto` settings are resolved, so read it when it is needed and keep no copy."""
@@ -48,13 +86,21 @@ class Context:
     #: The working directory at the start, and a fingerprint of what the env's stored settings leave out.
     cwd: str = ""
     objects: str | None = None
+    #: Set if `eval.env` makes the evaluation's env another than the training's.
+    evaluation: PackedEnv | None = None
     #: Stores a fault's journal, and returns the fault with the command that repeats it. None on a cluster's node.
     keep_fault: Callable[[Fault, Context], Fault] | None = None
 
     @property
+    def evaluation_recipe(self) -> EnvRecipe:
+        return self.evaluation.put_into(self.recipe) if self.evaluation else self.recipe
+
+    @property
     def model_config(self) -> Config:
         """The config without the env, whose code and arguments must be unpickled only where envs live."""
-        config = self.config.updated({"env.id": None, "env.kwargs": {}, "env.wrappers": []})
+        config = self.config.updated(
+            {"env.id": None, "env.kwargs": {}, "env.wrappers": [], "eval.env": EvalEnvConfig()}
+        )
         config._code = self.recipe.code
         return config
 
@@ -68,8 +114,13 @@ class Context:
     def create(cls, config: Config, invocation: int, folders: Sequence[str] = ()) -> Context:
         """Blocks, while it reads the user's code and counts the cores. Modules are also looked for in `folders`."""
         seeds, events = Seeds(config.seed or 0, (invocation,)), Events(Redactor(config))
-        recipe = _make_recipe(config, folders)
-        return cls(config, recipe, seeds, cpu_count(), Children(), events, str(Path.cwd()), env_objects(config))
+        env, own = PackedEnv.of(config), evaluation_config(config)
+        evaluation = PackedEnv.of(own) if own else None
+        model = cloudpickle.dumps((config.algo.name, config.model.encoder))
+        code = take_snapshot(env.payload, model, folders, evaluation.payload if evaluation else None)
+        last, summed = last_step_keys(config.log.info_keys), tuple(config.log.info_sums)
+        recipe = env.put_into(EnvRecipe(b"", None, last, code=code, info_sums=summed))
+        return cls(config, recipe, seeds, cpu_count(), Children(), events, str(Path.cwd()), env.objects, evaluation)
 
 
 class SetOnce(Generic[T]):
@@ -88,28 +139,3 @@ class SetOnce(Generic[T]):
         await self._settled.wait()
         assert self.value is not None
         return self.value
-
-
-def _make_recipe(config: Config, folders: Sequence[str]) -> EnvRecipe:
-    env = config.env
-    source: object = env.id
-    # An id that only the calling program has registered travels as its spec.
-    if isinstance(source, str) and "gymnasium" in sys.modules:
-        source = getattr(sys.modules["gymnasium"], "registry", {}).get(source, source)
-    try:
-        payload = cloudpickle.dumps((source, env.kwargs, [(wrapper.id, wrapper.kwargs) for wrapper in env.wrappers]))
-    except Exception as error:
-        raise ConfigError(
-            f"The env cannot be sent to a worker process: {error}. Open connections, locks and files inside the "
-            "env's constructor, and not in what it or its arguments refer to."
-        ) from error
-    unexpanded = None
-    if any(path[0] == "env" for path in config._templates):
-        given = restore({"env": as_settings(env)}, config._templates)["env"]
-        wrappers = [(wrapper["id"], wrapper["kwargs"]) for wrapper in given["wrappers"]]
-        unexpanded = cloudpickle.dumps((source, given["kwargs"], wrappers))
-    code = take_snapshot(payload, cloudpickle.dumps((config.algo.name, config.model.encoder)), folders)
-    last, summed = last_step_keys(config.log.info_keys), tuple(config.log.info_sums)
-    return EnvRecipe(
-        payload, env.max_episode_steps, last, env.vector, code=code, info_sums=summed, unexpanded=unexpanded
-    )

@@ -84,3 +84,29 @@ class Lottery(gymnasium.Env):
             os._exit(3)
         info = {"is_success": draw > 0.5, "paid": {"prize": self.prize}}
         return self.observation_space.low, self.prize + draw, True, False, info
+
+
+class Guess(gymnasium.Env):
+    """One step pays `unit` for naming the cue, which is shown as `offset` or one more. The forbidden action raises.
+
+    The episode also pays `unit` times a bonus that is shown only under `hidden`, and only if `privileged`.
+    """
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, offset=0.0, unit=1.0, privileged=True):
+        hidden = {"hidden": spaces.Dict(bonus=spaces.Box(0, 4, (1,)))} if privileged else {}
+        self.observation_space = spaces.Dict(cue=spaces.Box(-np.inf, np.inf, (1,)), **hidden)
+        self.offset, self.unit, self.privileged = offset, unit, privileged
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.bonus = self.np_random.integers(2), 4 * self.np_random.integers(2)
+        hidden = {"hidden": {"bonus": np.float32([self.bonus])}} if self.privileged else {}
+        self.obs = {"cue": np.float32([self.offset + self.cue]), **hidden}
+        return self.obs, {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        assert action != 2
+        right = action == self.cue
+        return self.obs, self.unit * (right + self.bonus), True, False, {"is_success": right}

@@ -185,7 +185,7 @@ def test_an_unsupported_space_is_refused_by_field():
 )
 def test_the_encoder_follows_the_space(space, expected):
     described = Spaces({"observation": describe(space, "observation"), "action": describe(BOX, "action"), "mask": None})
-    encoder = Encoder(described, Config(env="x").model)
+    encoder = Encoder(described.observation.leaves, Config(env="x").model)
     assert encoder.summary == f"observation: {expected}"
     assert encoder(encoder.prepare([to_tensor(rows) for rows in described.new_rows(2)])).shape == (2, encoder.size)
 

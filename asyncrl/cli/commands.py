@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from asyncrl import api, extras
+from asyncrl import api
 from asyncrl.cli import client, control, many
 from asyncrl.cli.display import text
 from asyncrl.errors import ConfigError
@@ -152,9 +152,7 @@ def export(path: Path, file: Path, best: bool) -> None:
     \b
       asyncrl export runs/first policy.onnx
     """
-    extras.require("onnx")
-    if file.suffix != ".onnx" or not file.parent.is_dir():
-        raise ConfigError(f"{file} should end in .onnx, and be in a folder that exists.")
+    api.onnx_path(file)
     from asyncrl.config.sources import from_text
     from asyncrl.policy.export import export as write
     from asyncrl.policy.saved import Policy, code_in

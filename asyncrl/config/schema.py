@@ -11,6 +11,8 @@ from pydantic import (
     Field,
     PrivateAttr,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -98,6 +100,9 @@ class ModelConfig(Section):
     )
     normalize_observations: bool = Field(default=True, description="Standardise numeric fields by running statistics.")
     initial_log_std: Number = Field(default=0.0, description="Starting noise of Box actions, on a scale of -1 to 1.")
+    critic_only: list[str] = Field(
+        default=[], description="Keys of a Dict observation that only the critic sees. Acting does not ask for them."
+    )
 
 
 class LearnerConfig(Section):
@@ -120,12 +125,39 @@ class CheckpointConfig(Section):
     keep: Count = Field(default=3, description="How many are kept, besides the best and those that were requested.")
 
 
+class EvalEnvConfig(Section):
+    """Only the keys that are given are laid over `env`, so only those are ever written out."""
+
+    id: Code | None = Field(default=None, description="The env to evaluate on, in place of `env.id`.")
+    kwargs: dict[str, Any] = Field(default={}, description="Laid over `env.kwargs`, key by key.")
+    wrappers: list[Annotated[WrapperConfig, BeforeValidator(_listed)]] | None = Field(
+        default=None, description="In place of `env.wrappers`."
+    )
+    count: Annotated[Count, Field(le=MOST_WORKERS)] = Field(
+        default=1, description="Episodes played side by side. Each takes an env and a process with the policy."
+    )
+    max_episode_steps: Count | None = Field(default=None, description="In place of `env.max_episode_steps`.")
+    vector: bool | None = Field(default=None, description="In place of `env.vector`.")
+
+    @model_serializer(mode="wrap")
+    def _only_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+def _overlay(value: Any) -> Any:
+    """Null leaves a key as it is under `env`, except where it has a meaning of its own."""
+    if not isinstance(value := _listed(value), dict):
+        return {} if value is None else value
+    return {key: given for key, given in value.items() if given is not None or key == "max_episode_steps"}
+
+
 class EvalConfig(Section):
     every_steps: Count | None = Field(
         default=None, description="Evaluate this often during training, and choose the best checkpoint by that."
     )
     episodes: Count = Field(default=10, description="Episodes per evaluation.")
     max_episode_steps: Count = Field(default=10_000, description="The cap on an episode of an env with no time limit.")
+    env: Annotated[EvalEnvConfig, BeforeValidator(_overlay)] = EvalEnvConfig()
 
 
 class HttpConfig(Section):
@@ -170,6 +202,9 @@ class Config(Section):
     http: HttpConfig = HttpConfig()
     log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
+    init_from: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="Start from the weights and normalisers in this run directory or checkpoint file."
+    )
     total_steps: Count = Field(default=1_000_000, description="End after this many env steps, rounded up to a batch.")
     max_time_s: Positive | None = Field(
         default=None, description="End training after this long, counted per invocation. A last evaluation follows."

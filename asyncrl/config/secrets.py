@@ -51,7 +51,8 @@ class Redactor:
 
     def __init__(self, config: Config) -> None:
         self._masks: dict[str, str] = {}
-        arguments = [config.env.kwargs, *(wrapper.kwargs for wrapper in config.env.wrappers)]
+        wrappers = [*config.env.wrappers, *(config.eval.env.wrappers or ())]
+        arguments = [config.env.kwargs, config.eval.env.kwargs, *(wrapper.kwargs for wrapper in wrappers)]
         map_leaves(arguments, self._note_literal, ("kwargs",))
         for path, template in config._templates.items():
             for name in variables_in(template) if "kwargs" in path else ():

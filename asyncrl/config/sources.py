@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -98,24 +99,47 @@ def anchored(settings: Settings, folder: Path) -> Settings:
     # A heading with nothing under it, as when its keys are commented out, sets nothing.
     sections = {name for name, field in Config.model_fields.items() if field.description is None}
     settings = {key: value for key, value in settings.items() if value is not None or key not in sections}
-    if isinstance(env := settings.get("env"), str) or callable(env):
-        env = {"id": env}
-    if isinstance(env, dict):
-        optional = ("kwargs", "wrappers")
-        settings["env"] = {key: value for key, value in env.items() if value is not None or key not in optional}
-    return map_code(settings, absolute)
+    if isinstance(source := settings.get("init_from"), str | os.PathLike) and source and "${" not in str(source):
+        settings["init_from"] = _run_path(Path(source).expanduser(), folder)
+    return map_code(_map_envs(settings, _spelled_out), absolute)
 
 
 def map_code(settings: Settings, change: Callable[[Any], Any]) -> Settings:
     """The settings with `change` applied to each value that names the user's code."""
 
-    def wrapper(value: Any) -> Any:
-        return {**value, "id": change(value["id"])} if isinstance(value, dict) and "id" in value else change(value)
+    def named(section: Any, key: str = "id") -> Any:
+        return {**section, key: change(section[key])} if isinstance(section, dict) and key in section else section
 
-    settings = dict(settings)
-    for section, key in (("env", "id"), ("model", "encoder"), ("algo", "name")):
-        if isinstance(values := settings.get(section), dict) and key in values:
-            settings[section] = {**values, key: change(values[key])}
-    if isinstance(env := settings.get("env"), dict) and isinstance(env.get("wrappers"), list):
-        settings["env"] = {**env, "wrappers": [wrapper(value) for value in env["wrappers"]]}
+    def in_env(env: Any) -> Any:
+        if isinstance(env, dict) and isinstance(wrappers := env.get("wrappers"), list):
+            env = {**env, "wrappers": [named(each) if isinstance(each, dict) else change(each) for each in wrappers]}
+        return named(env)
+
+    settings = _map_envs(settings, in_env)
+    for section, key in (("model", "encoder"), ("algo", "name")):
+        if section in settings:
+            settings[section] = named(settings[section], key)
     return settings
+
+
+def _map_envs(settings: Settings, change: Callable[[Any], Any]) -> Settings:
+    """A copy with `change` applied to `env` and to `eval.env`."""
+    settings = dict(settings)
+    if "env" in settings:
+        settings["env"] = change(settings["env"])
+    if isinstance(section := settings.get("eval"), dict) and "env" in section:
+        settings["eval"] = {**section, "env": change(section["env"])}
+    return settings
+
+
+def _spelled_out(env: Any) -> Any:
+    if isinstance(env, str) or callable(env):
+        return {"id": env}
+    if isinstance(env, dict):
+        return {key: value for key, value in env.items() if value is not None or key not in ("kwargs", "wrappers")}
+    return env
+
+
+def _run_path(path: Path, folder: Path) -> str:
+    """Runs are made under the working directory, so that is looked in before the folder of the settings' file."""
+    return str((folder / path if not path.exists() and (folder / path).exists() else path).absolute())

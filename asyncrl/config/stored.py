@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from asyncrl.config.reading import MISLEADING, TUPLE
-from asyncrl.config.schema import Config
+from asyncrl.config.schema import Config, EvalEnvConfig
 from asyncrl.config.secrets import SHORTEST_SECRET, masked
 from asyncrl.config.templates import KeyPath, map_leaves, restore, variables_in
 from asyncrl.usercode.fingerprint import fingerprint, importable_name
@@ -48,7 +48,8 @@ def as_settings(section: BaseModel, *, only_given: bool = False) -> dict[str, An
             return [as_settings(wrapper, only_given=only_given) for wrapper in value]
         return as_settings(value, only_given=only_given) if isinstance(value, BaseModel) else value
 
-    return {name: unfold(name, value) for name, value in section if not only_given or name in section.model_fields_set}
+    whole = not (only_given or isinstance(section, EvalEnvConfig))
+    return {name: unfold(name, value) for name, value in section if whole or name in section.model_fields_set}
 
 
 def to_plain(config: Config, *, with_secrets: bool = False) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from asyncrl.rollout.data import Array
 
 #: A wider Box says "unbounded" with a large number, and stretching samples over it would help nobody.
 _WIDEST_RANGE = 1e9
+_NOT_FINITE = "the model gave a NaN or an infinity for an observation that was finite"
 
 
 class ActionDecoder:
@@ -29,10 +30,17 @@ class ActionDecoder:
 
     def __call__(self, raw: Array) -> Sequence[Any]:
         if self._continuous and not math.isfinite(np.vdot(raw, raw)):
-            raise BadPolicy("the model gave a NaN or an infinity for an observation that was finite")
+            raise BadPolicy(_NOT_FINITE)
         if not self._nested:
             return self._parts[0](raw)
         return [self._tree.assemble(values) for values in zip(*(part(raw) for part in self._parts), strict=True)]
+
+    def stacked(self, raw: Array) -> Any:
+        """The B actions as a vector env takes them: an array [B, ...] for each leaf."""
+        if self._continuous and not math.isfinite(np.vdot(raw, raw)):
+            raise BadPolicy(_NOT_FINITE)
+        pairs = zip(self._tree.leaves, self._parts, strict=True)
+        return self._tree.assemble([np.array(part(raw), leaf.dtype).reshape(-1, *leaf.shape) for leaf, part in pairs])
 
 
 class _Choice(int):

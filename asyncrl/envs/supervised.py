@@ -19,6 +19,7 @@ from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
 from asyncrl.process.timing import Deadline, GiveUp, RestartLimit
+from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
 from asyncrl.supervision import RunProcess
 
@@ -38,6 +39,10 @@ class EnvProcess(RunProcess[S]):
         self._limits: defaultdict[str, RestartLimit] = defaultdict(RestartLimit)
 
     @property
+    def recipe(self) -> EnvRecipe:
+        return self.context.recipe
+
+    @property
     def rules(self) -> EnvRules:
         return EnvRules(*(getattr(self.context.config.workers, rule.name) for rule in fields(EnvRules)))
 
@@ -50,7 +55,7 @@ class EnvProcess(RunProcess[S]):
         return super().deadline(phase) if phase in (Phase.BOOT, Phase.MODEL) else self.rules.deadline(phase)
 
     async def load(self, child: Child[S], seeds: Seeds) -> None:
-        await child.call(child.service.load, self.context.recipe, seeds)
+        await child.call(child.service.load, self.recipe, seeds)
 
     def kept(self, fault: Fault) -> Fault:
         """Store what led to a fault in an env's call. After a crash or a hang, that is still in shared memory."""
@@ -58,7 +63,7 @@ class EnvProcess(RunProcess[S]):
         if not fault.journal and not fault.reproduce and spare and fault.phase is not None and fault.phase.in_env:
             with contextlib.suppress(Exception):  # a crash may have scribbled on it
                 fault = replace(fault, journal=Journal(spare).recording(fault.env))
-        return self.context.kept(fault)
+        return replace(self.context, recipe=self.recipe).kept(fault)
 
     def count_restart(self, fault: Fault, who: str) -> None:
         """Raise RunFailed if `workers.max_restarts` allows no more for `who`."""

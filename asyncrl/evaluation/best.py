@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncrl.context import Context
 from asyncrl.errors import CheckpointError, Fault
-from asyncrl.evaluation.handle import EvaluatorHandle
+from asyncrl.evaluation.pool import Evaluators
 from asyncrl.learner.handle import LearnerHandle
 from asyncrl.learner.progress import Progress
 from asyncrl.storage import best, checkpoints
@@ -22,7 +22,7 @@ class BestKeeper:
 
     def __init__(self, context: Context, directory: RunDirectory, learner: LearnerHandle) -> None:
         self._context, self._directory, self._learner = context, directory, learner
-        self.evaluator = EvaluatorHandle(context, context.config.env.count)
+        self.evaluators = Evaluators(context, context.config.env.count)
         self.last: dict[str, Any] | None = None
         self._turn = asyncio.Lock()
         self._evaluated = learner.progress
@@ -61,7 +61,7 @@ class BestKeeper:
     async def _score(self, path: Path, skipped: int) -> dict[str, Any]:
         candidate = await self._directory.blocking(checkpoints.read, path)
         self._evaluated = Progress.read(candidate.meta)
-        result = await self.evaluator.evaluate(candidate, self._context.config.eval.episodes)
+        result = await self.evaluators.evaluate(candidate)
         result = {"steps": candidate.steps, **result, "skipped": skipped}
         if result.get("error"):
             result["error"] = self._context.events.redact(result["error"])

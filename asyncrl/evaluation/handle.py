@@ -1,53 +1,23 @@
-"""The evaluator, as the supervisor sees it."""
+"""One evaluator, as the supervisor sees it."""
 
 from __future__ import annotations
 
-import asyncio
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from asyncrl.context import Context
 from asyncrl.envs.health import pause_before_retry
 from asyncrl.envs.supervised import EnvProcess
-from asyncrl.errors import Fault, Phase
-from asyncrl.evaluation.messages import Episode
+from asyncrl.errors import Fault, Phase, RunFailed
+from asyncrl.evaluation.job import Job
 from asyncrl.process.child import Child, ChildFault
+from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
-from asyncrl.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
+    from asyncrl.evaluation.pool import Evaluators
     from asyncrl.evaluation.service import Evaluator
 
 _EVALUATION_STREAMS = 1 << 30
-#: How often an episode is tried. A hang takes a whole deadline, so it counts for several.
-_TRIES, _TRIES_PER_HANG = 8, 3
-
-
-@dataclass
-class _Job:
-    checkpoint: Checkpoint
-    count: int
-    sample: bool
-    video: Path | None
-    episodes: list[Episode] = field(default_factory=list)
-    #: The first fault of each episode that could not be finished; and the faults of the one in hand.
-    failed: list[Fault] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def played(self) -> int:
-        return len(self.episodes) + len(self.failed)
-
-    def note(self, fault: Fault) -> None:
-        """Give up on the episode once it is out of tries, and on all the rest if the env could not even be built."""
-        self.faults.append(fault)
-        if sum(_TRIES_PER_HANG if each.kind == "hang" else 1 for each in self.faults) >= _TRIES:
-            unbuilt = all(each.phase in (Phase.BOOT, Phase.BUILD) for each in self.faults[1:])
-            self.failed += self.faults[:1] * (self.count - self.played if unbuilt else 1)
-            self.faults = []
 
 
 class EvaluatorHandle(EnvProcess["Evaluator"]):
@@ -57,77 +27,96 @@ class EvaluatorHandle(EnvProcess["Evaluator"]):
     crash. One that cannot be finished is counted as failed. No fault of the env's ends the run from here.
     """
 
-    def __init__(self, context: Context, env_index: int) -> None:
-        super().__init__(context, "the evaluator", "asyncrl.evaluation.service:Evaluator")
-        self._index = env_index
-        self._seeds = Seeds(context.seeds.seed, (_EVALUATION_STREAMS, 0))
-        self._job: _Job | None = None
-        self._has_job = asyncio.Event()
+    def __init__(self, pool: Evaluators, number: int, env_index: int) -> None:
+        name = f"evaluator {number}" if number else "the evaluator"
+        super().__init__(pool.context, name, "asyncrl.evaluation.service:Evaluator")
+        self._pool, self._number, self._index = pool, number, env_index
+        self._seeds = Seeds(pool.context.seeds.seed, (_EVALUATION_STREAMS, 0))
+        #: What it is working on. It has a job but no episode while it gets ready.
+        self._job: Job | None = None
+        self._episode: int | None = None
 
-    async def evaluate(
-        self, checkpoint: Checkpoint, count: int, *, sample: bool = False, video: Path | None = None
-    ) -> dict[str, Any]:
-        self._job = job = _Job(checkpoint, count, sample, video)
-        self._has_job.set()
-        await job.done.wait()
-        returns = [episode.total_reward for episode in job.episodes]
-        error = job.failed[0].scrubbed(self.context.events.redact).report() if job.failed else None
-        return {
-            "return_mean": fmean(returns) if returns else None,
-            "return_std": pstdev(returns) if returns else None,
-            "returns": returns,
-            "lengths": [episode.length for episode in job.episodes],
-            "capped": sum(episode.capped for episode in job.episodes),
-            "failed": len(job.failed),
-            "error": error,
-        }
+    @property
+    def recipe(self) -> EnvRecipe:
+        return self.context.evaluation_recipe
 
     async def work(self, child: Child[Evaluator]) -> None:
-        loaded = False
-        self._policy_of: _Job | None = None
+        pool = self._pool
+        self._loaded = False
+        self._policy_of: Job | None = None
+        if self._checking:
+            await self._open(child)
+            assert pool.to_check is not None
+            await child.call(child.service.check, pool.to_check, self.context.config.model.critic_only)
+            pool.to_check = None
         while True:
+            pool.wake()
             self.state = "waiting"
-            await child.during(self._has_job.wait())
-            job = self._job
-            assert job is not None
-            self.state = "evaluating"
-            if not loaded and job.played < job.count:
-                await self.load(child, self._seeds)
-                loaded = True
-            while job.played < job.count:
-                await self._try_episode(child, job)
-            self._has_job.clear()
-            job.done.set()
+            await child.during(pool.until(self._has_work))
+            assert pool.job is not None
+            self.state, self._job = "evaluating", pool.job
+            try:
+                await self._play_next(child, pool.job)
+            except ChildFault as error:
+                # Where the env cannot be built, a fresh process may be able to.
+                if child.lost.done() or not self._loaded or error.fault.phase == Phase.BUILD:
+                    raise
+                self.judge(error.fault)
+                await child.call(child.service.discard, self._index)
+            self._job = None
 
     def judge(self, fault: Fault) -> float:
-        self.refuse_hopeless(fault)
+        pool, job, episode = self._pool, self._job, self._episode
+        self._job = self._episode = None
+        if not pool.training:
+            self._refuse_mistake(fault)
+        if self._checking:
+            pool.to_check = None
+        pool.wake()
         if fault.kind == "requested":
             return 0.0
-        fault = self.kept(fault)
-        self.count_restart(fault, self.name)
-        job, outcome = self._job, "It is being replaced."
-        if job is not None and self.state == "evaluating" and job.played < job.count:
-            job.note(fault)
-            outcome = "That episode is tried again." if job.faults else "That episode is counted as failed."
+        if fault.kind != "config":
+            fault = self.kept(fault)
+            self.count_restart(fault, self.name)
+        outcome, pause_s = "It is being replaced.", 0.0
+        if job is not None and episode is not None:
+            outcome = f"That episode is {'tried again' if job.note_cut(episode, fault) else 'counted as failed'}."
+        elif job is not None and not job.note_false_start(self._number, fault):
+            outcome = "It takes no further part in this evaluation."
+        elif job is not None:
+            outcome = "It tries again."
+            # Only an env that cannot be built is given time: a crash in an episode is met again at once or not at all.
+            if fault.phase == Phase.BUILD:
+                pause_s = pause_before_retry(job.false_starts(self._number), self.rules.restart_backoff_s)
         self.context.events.fault(replace(fault, outcome=outcome), restarted=True)
-        # Only an env that cannot be built is given time: a crash in an episode is met again at once or not at all.
-        unbuilt = job is not None and fault.phase == Phase.BUILD
-        return pause_before_retry(len(job.faults), self.rules.restart_backoff_s) if job and unbuilt else 0.0
+        return pause_s
 
-    async def _try_episode(self, child: Child[Evaluator], job: _Job) -> None:
+    @property
+    def _checking(self) -> bool:
+        return self._number == 0 and self._pool.to_check is not None
+
+    def _has_work(self) -> bool:
+        return self._pool.job is not None and self._pool.job.has_work_for(self._number)
+
+    def _refuse_mistake(self, fault: Fault) -> None:
+        if self._checking and (fault.kind == "config" or (fault.kind, fault.phase) == ("bad_data", Phase.BUILD)):
+            raise RunFailed(Fault("config", "refused the settings", f"eval.env cannot be used: {fault.detail}"))
+        self.refuse_hopeless(fault)
+
+    async def _open(self, child: Child[Evaluator]) -> None:
+        if not self._loaded:
+            await self.load(child, self._seeds)
+            self._loaded = True
+        await child.call(child.service.open, self._index)
+
+    async def _play_next(self, child: Child[Evaluator], job: Job) -> None:
         config, evaluator = self.context.config, child.service
-        seed, video = int(self._seeds.at(job.played)), None if job.episodes else job.video
-        try:
-            await child.call(evaluator.open, self._index)
-            if self._policy_of is not job:
-                await child.call(evaluator.load_policy, job.checkpoint, config.model.encoder)
-                self._policy_of = job
-            episode = await child.call(evaluator.play, seed, job.sample, config.eval.max_episode_steps, video)
-        except ChildFault as error:
-            if child.lost.done() or error.fault.phase == Phase.BUILD:  # a fresh process may be able to build it
-                raise
-            self.judge(error.fault)
-            await child.call(evaluator.discard, self._index)
-        else:
-            job.episodes.append(episode)
-            job.faults = []
+        await self._open(child)
+        if self._policy_of is not job:
+            await child.call(evaluator.load_policy, job.checkpoint, config.model.encoder)
+            self._policy_of = job
+        self._episode = number = job.take(self._number)
+        if number is not None:
+            seed, cap = int(self._seeds.at(number)), config.eval.max_episode_steps
+            job.finished[number] = await child.call(evaluator.play, seed, job.sample, cap, job.video_of(number))
+            self._episode = None

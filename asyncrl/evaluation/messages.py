@@ -10,3 +10,5 @@ class Episode:
     total_reward: float
     length: int
     capped: bool
+    #: As `InfoReader` gives them.
+    infos: list[float]

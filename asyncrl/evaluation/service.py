@@ -8,7 +8,9 @@ from typing import Any
 
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import EnvService
-from asyncrl.errors import Phase
+from asyncrl.envs.spaces import Description, Spaces
+from asyncrl.envs.visible import Visible
+from asyncrl.errors import ConfigError, Phase
 from asyncrl.evaluation.messages import Episode
 from asyncrl.evaluation.video import Recorder
 from asyncrl.storage.checkpoints import Checkpoint
@@ -29,6 +31,10 @@ class Evaluator(EnvService):
         self._env = None
         self.envs.discard(index)
 
+    def check(self, trained_on: Description, critic_only: list[str]) -> None:
+        """Refuse an env that a policy for those spaces could not play."""
+        self._require(Visible(Spaces(trained_on), critic_only).spaces, critic_only)
+
     def load_policy(self, checkpoint: Checkpoint, encoder: str | Callable[..., Any] | None) -> None:
         self.heartbeat.enter(Phase.BOOT)
         from asyncrl.policy.saved import Policy
@@ -40,7 +46,7 @@ class Evaluator(EnvService):
         """`cap` ends an episode of an env that has no time limit."""
         envs, env, rows = self.envs, self._env, self._rows
         assert env is not None
-        env.require(self._policy.spaces)
+        seen = self._require(self._policy.acting_spaces, self._policy.critic_only).pick(rows)
         env.use_shaping()  # for the policy's memory, which must run as it did in training
         envs.reset(env, rows, seed, global_seed=seed)
         self._policy.reset(seed)
@@ -50,7 +56,7 @@ class Evaluator(EnvService):
             if recorder:
                 recorder.capture()
             self.heartbeat.proceed(Phase.POLICY)
-            action = self._policy.act_on_rows(rows, sample, reward)
+            action = self._policy.act_on_rows(seen, sample, reward)
             envs.record(env, self._policy.last_raw_action, rows)
             reward, terminated, truncated = envs.step(env, action, rows)
             if env.goes_on:
@@ -59,4 +65,13 @@ class Evaluator(EnvService):
         if recorder:
             recorder.capture()
             recorder.finish()
-        return Episode(env.total_reward, env.steps, capped=not (terminated or truncated))
+        total_reward, length, infos = env.outcome()
+        return Episode(total_reward, length, not (terminated or truncated), infos)
+
+    def _require(self, expected: Spaces, critic_only: list[str]) -> Visible:
+        """The env need not have the keys that only the critic saw."""
+        assert self._env is not None
+        visible = Visible(self._env.spaces, critic_only)
+        if differences := visible.spaces.differences(expected):
+            raise ConfigError(f"The env has other spaces than the policy was built for: {differences}.")
+        return visible

@@ -1,21 +1,22 @@
-"""One supervised child with no training around it, as for evaluating a stored run."""
+"""Supervised children with no training around them, as for evaluating a stored run."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncrl import extras
+from asyncrl.config.evaluation import laid_over
 from asyncrl.config.secrets import MASK, unmasked
 from asyncrl.config.sources import Settings, from_file, from_text, merge
 from asyncrl.config.validate import validate
 from asyncrl.context import Context
 from asyncrl.errors import ConfigError, Fault, RunFailed
-from asyncrl.evaluation.handle import EvaluatorHandle
+from asyncrl.evaluation.pool import Evaluators
 from asyncrl.storage import checkpoints, layout, provenance
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.faults import FaultFiles
@@ -30,14 +31,15 @@ T = TypeVar("T")
 async def evaluate(
     path: Path, settings: Settings, *, best: bool, sample: bool, video: Path | None, listener: Callable[[Event], None]
 ) -> dict[str, Any]:
-    """Play `eval.episodes` episodes with a checkpoint, on its run's env under any new `settings`."""
+    """Play `eval.episodes` episodes with a checkpoint, on its run's evaluation env under any new `settings`."""
     if video:
         extras.require("video")
         if (video := video.absolute()).suffix not in (".mp4", ".webm", ".gif") or not video.parent.is_dir():
             raise ConfigError(f"{video} should end in .mp4, .webm or .gif, and be in a folder that exists.")
     checkpoint, damaged = checkpoints.find(path, best=best)
     checkpoint, folders = relocated(checkpoint)
-    config = validate(merge(_with_secrets(checkpoint), settings))
+    stored = laid_over(_with_secrets(checkpoint))  # first, so that a new key under `env` wins over a stored `eval.env`
+    config = validate(laid_over(merge(stored, settings)))
     context = Context.create(config, 0, folders)
     context.recipe, events = replace(context.recipe.as_stored(checkpoint.meta), render=bool(video)), context.events
     events.listeners.append(listener)
@@ -48,20 +50,19 @@ async def evaluate(
     code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)
     if imported := [name for name in code if isinstance(name, str) and ":" in name]:
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
-    for change in provenance.code_changes(checkpoint.meta, context):
+    for change in provenance.code_changes(provenance.as_evaluated(checkpoint.meta), context):
         events.emit("code_changed", f"Since this checkpoint was trained, {change}.")
     for message in provenance.stranded_paths(checkpoint.meta, context):
         events.emit("relative_path", message)
-    # An index past the training envs' and their evaluator's, whose ports are taken while the run is live.
-    handle = EvaluatorHandle(context, layout.spare_env_index(path, config.env.count))
-    result = await serve_alone(handle, handle.evaluate(checkpoint, config.eval.episodes, sample=sample, video=video))
+    pool = Evaluators(context, layout.spare_env_index(checkpoint.run_dir or path, _envs_of_run(checkpoint)))
+    result = await serve_alone(pool.handles, pool.evaluate(checkpoint, sample=sample, video=video))
     if result.get("error"):
         result["error"] = events.redact(result["error"])
     if not result["returns"]:
         action = f"could finish none of its {plural(config.eval.episodes, 'episode')}"
         raise RunFailed(Fault("exception", action, result.get("error") or "", who="the evaluation"))
     steps = checkpoint.meta["progress"]["steps"]
-    return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": handle.restarts}
+    return {**result, "checkpoint": str(checkpoint.path), "steps": steps, "faults": pool.status()["restarts"]}
 
 
 def _with_secrets(checkpoint: Checkpoint) -> Settings:
@@ -73,20 +74,28 @@ def _with_secrets(checkpoint: Checkpoint) -> Settings:
     return settings
 
 
-async def serve_alone(handle: RunProcess, job: Coroutine[Any, Any, T]) -> T:
-    """Keep one handle filled until `job` is done."""
-    async with handle.context.children:
-        keeping, working = asyncio.create_task(handle.keep()), asyncio.create_task(job)
+def _envs_of_run(checkpoint: Checkpoint) -> int:
+    """While the run is live, its training envs and its evaluators have that many indices, and their ports."""
+    stored = from_text(checkpoint.meta["config"])
+    return int(stored["env"]["count"]) + int(stored["eval"].get("env", {}).get("count", 1))
+
+
+async def serve_alone(handles: Sequence[RunProcess], job: Coroutine[Any, Any, T]) -> T:
+    """Keep these children alive until `job` is done."""
+    context = handles[0].context
+    async with context.children:
+        working = asyncio.create_task(job)
+        tasks: list[asyncio.Task[Any]] = [*(asyncio.create_task(handle.keep()) for handle in handles), working]
         try:
-            await asyncio.wait([keeping, working], return_when=asyncio.FIRST_COMPLETED)
-            if keeping.done():
-                keeping.result()
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
             return working.result()
         except RunFailed as failure:
-            fault = failure.fault.scrubbed(handle.context.events.redact)
+            fault = failure.fault.scrubbed(context.events.redact)
             raise (ConfigError(fault.detail) if fault.kind == "config" else RunFailed(fault)) from None
         finally:
-            keeping.cancel()
-            working.cancel()
-            await asyncio.wait([keeping, working])
-            await handle.retire()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*(handle.retire() for handle in handles))

@@ -80,8 +80,9 @@ class LearnerHandle(ModelProcess["Learner"]):
         progress = Progress.read(checkpoint.meta) if checkpoint else Progress()
         if checkpoint and await self._directory.is_other_env(checkpoint):
             progress = progress.without_scores()
+        source = None if checkpoint else self._directory.locked.source
         prepared: Prepared = await child.call(
-            child.service.prepare, context.model_config, spaces, seeds, context.cores, path, progress
+            child.service.prepare, context.model_config, spaces, seeds, context.cores, path, progress, source
         )
         self._restored_steps = progress.steps
         if restoring:

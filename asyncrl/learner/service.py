@@ -17,20 +17,18 @@ import numpy as np
 import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from asyncrl.algorithms import Algorithm, load_algorithm
+from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.config.fields import AUTO
-from asyncrl.config.sources import from_text
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
+from asyncrl.learner import loading
 from asyncrl.learner.fast.stepper import Stepper, wants_stepper
 from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
 from asyncrl.learner.saving import Saver, State
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
-from asyncrl.policy.saved import read_tensors
-from asyncrl.policy.upgrade import upgraded
 from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment, keep_freed_memory, memory_limit
@@ -60,14 +58,26 @@ class Learner(Service):
         torch.set_flush_denormal(True)  # Adam's decaying averages would otherwise slow every step
 
     def prepare(
-        self, config: Config, description: Description, seeds: Seeds, cores: int, path: Path | None, progress: Progress
+        self,
+        config: Config,
+        description: Description,
+        seeds: Seeds,
+        cores: int,
+        path: Path | None,
+        progress: Progress,
+        source: Checkpoint | None = None,
     ) -> Prepared:
-        """Build the algorithm, restore it from `path` if there is one, and prove it with an update that is undone."""
+        """Build the algorithm, and prove it with an update that is undone.
+
+        It is restored from `path` if there is one, and otherwise starts from the weights of any `source`.
+        """
         self.heartbeat.enter(Phase.MODEL)
         self._spaces = spaces = Spaces(description)
         checkpoint = checkpoints.read(path) if path else None
-        if checkpoint and (differences := spaces.differences(Spaces(checkpoint.meta["spaces"]))):
-            raise ConfigError(f"The env's spaces differ from those of the run being resumed: {differences}.")
+        if checkpoint:
+            loading.require_spaces(spaces, checkpoint, "the run being resumed")
+        elif source:
+            loading.require_spaces(spaces, source, f"init_from, {source.path}")
         given = {key for key, value in config.algo if key in config.algo.model_fields_set and value != AUTO}
         kind, config = load_algorithm(config)
         config = config.filled(kind.defaults(config, spaces))
@@ -92,7 +102,9 @@ class Learner(Service):
         patience = min(config.env.count, _EPISODES_WITHOUT_A_KEY)
         self._infos = InfoTally(config.log.info_keys, config.log.info_sums, patience, progress.infos)
         if checkpoint:
-            _restore(self._algorithm, config, checkpoint)
+            loading.restore(self._algorithm, checkpoint)
+        elif source:
+            loading.inherit(self._algorithm, source)
         self._before: dict[str, torch.Tensor] = {}
         self._remember(self._algorithm.state_dict())
         self._saver = Saver(self.heartbeat, spaces.description, State(self._before, progress))
@@ -234,21 +246,6 @@ def _resolved(config: Config, given: set[str]) -> dict[str, Any]:
             with contextlib.suppress(PydanticSerializationError):  # then the default of its class applies again
                 settings[f"algo.{key}"] = to_jsonable_python(value)
     return settings
-
-
-def _restore(algorithm: Algorithm[Any, Any], config: Config, checkpoint: Checkpoint) -> None:
-    saved = upgraded(read_tensors(checkpoint), algorithm.state_dict())
-    ours: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in algorithm.state_dict().items()}
-    theirs: dict[str, object] = {name: tuple(tensor.shape) for name, tensor in saved.items()}
-    # The one setting that changes what the weights mean and leaves their shapes alone.
-    ours["activation"] = config.model.activation
-    theirs["activation"] = from_text(checkpoint.meta["config"])["model"]["activation"]
-    if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
-        raise ConfigError(
-            f"The model settings do not fit the run being resumed: {name} would be {ours.get(name, 'absent')}, "
-            f"and was saved as {theirs.get(name, 'absent')}. Keep the model.* settings, or start a new run."
-        )
-    algorithm.load_state_dict(saved)
 
 
 def _trial_batch(config: Config, spaces: Spaces, shapes: Shapes) -> Rollout[Array]:

@@ -38,6 +38,8 @@ class ActorCritic(Model):
     Whoever steps the env writes that reward into the last column, and zeroes the row when an episode ends.
     """
 
+    allows_critic_only = True
+
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__(spaces, config)
         encoder = self.encoder
@@ -45,14 +47,16 @@ class ActorCritic(Model):
         self.behaviour_size = head.packed_size
         self._previous_size = head.input_size + 1 if config.feed_previous else 0
         self.memory: Memory | None = None
-        self.state_size, features = 0, encoder.size
+        self.state_size, features = 0, self.actor_encoder.size
+        #: How many of the features, at their end, only the critic sees.
+        self._private = encoder.size - features
         if config.memory != "none":
             self.memory = Memory(config.memory, features + self._previous_size, config.memory_size)
             self.state_size = self.memory.state_size + max(self._previous_size, 1)
             features += config.memory_size
         # The first policy ignores its input, so priming the observation statistics does not change it.
         self.actor = MLP([features, *config.hidden, head.input_size], config.activation, 0.0)
-        self.critic = MLP([features, *config.hidden, 1], config.activation, 1.0)
+        self.critic = MLP([features + self._private, *config.hidden, 1], config.activation, 1.0)
         recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
         self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
 
@@ -62,18 +66,26 @@ class ActorCritic(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        encoder, memory, head = self.encoder, self.memory, self.head
+        encoder, memory, head = self.actor_encoder, self.memory, self.head
         features = encoder.forward(encoder.prepare(obs))
         if memory is not None:
-            core, previous = state[:, : memory.state_size], state[:, memory.state_size :]
-            output, core = memory.forward(self._with_previous(features, previous)[None], core)
-            features = torch.cat([output[0], features], 1)
+            output, core = self._step_memory(features, state)
+            features = torch.cat([output, features], 1)
         distribution = head.forward(self.actor.forward(features), obs[-1] if self.masked else None)
         actions = distribution.sample(noise)
         if memory is not None:
             last_action = [head.encode(actions)] if self._previous_size else []
             state = torch.cat([core, *last_action, core.new_zeros(core.shape[0], 1)], 1)
         return actions, distribution.pack(), state
+
+    def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
+        return self.head.unpack(self.act(obs, state, None, envs)[1]).choice_probabilities()
+
+    def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
+        features = self.encoder.forward(self.encoder.prepare(obs))
+        if self.memory is not None:
+            features = torch.cat([self._step_memory(self._seen(features), state)[0], features], 1)
+        return self.critic.forward(features).squeeze(1)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
         """The distribution and the value of each row, flattened to [N]."""
@@ -113,14 +125,28 @@ class ActorCritic(Model):
             rows = final_rows(rollout.truncated).flatten().clamp(min=0)
             final_values = self.critic.forward(final).detach().index_select(0, rows).view(steps, columns)
             next_values = torch.where(rollout.truncated, final_values, next_values)
-        return inputs, self.head.forward(self.actor.forward(features[:count]), mask), values[:steps], next_values
+        return inputs, self._policy(features[:count], mask), values[:steps], next_values
 
     def behaviour_log_prob(self, rollout: Rollout[Tensor]) -> Tensor:
         """[T * B]: the log probability that each action had when it was drawn."""
         return self.head.unpack(rollout.behaviour.flatten(0, 1)).log_prob_and_entropy(rollout.actions.flatten(0, 1))[0]
 
     def _heads(self, features: Tensor, mask: Tensor | None) -> tuple[Distribution, Tensor]:
-        return self.head.forward(self.actor.forward(features), mask), self.critic.forward(features).squeeze(1)
+        return self._policy(features, mask), self.critic.forward(features).squeeze(1)
+
+    def _policy(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        return self.head.forward(self.actor.forward(self._seen(features)), mask)
+
+    def _seen(self, features: Tensor) -> Tensor:
+        """What the actor and the memory may read."""
+        return features[..., : -self._private] if self._private else features
+
+    def _step_memory(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The memory's output [N, H] and its next state."""
+        assert self.memory is not None
+        core, previous = state[:, : self.memory.state_size], state[:, self.memory.state_size :]
+        output, core = self.memory.forward(self._with_previous(seen, previous)[None], core)
+        return output[0], core
 
     def _encode(self, prepared: list[Tensor]) -> Tensor:
         rows = max(1, _CHUNK_ELEMENTS // sum(x[0].numel() for x in prepared))
@@ -134,7 +160,8 @@ class ActorCritic(Model):
 
     def _remember(self, features: Tensor, inputs: Inputs) -> Tensor:
         assert self.memory and inputs.previous is not None and inputs.starts is not None and inputs.state is not None
-        output = self.memory.unroll(self._with_previous(features, inputs.previous), inputs.starts, inputs.state)
+        fed = self._with_previous(self._seen(features), inputs.previous)
+        output = self.memory.unroll(fed, inputs.starts, inputs.state)
         return torch.cat([output, features], 2)
 
     def _sequence(self, rollout: Rollout[Tensor]) -> tuple[Inputs, Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
-from asyncrl.models.encoders import build_encoder
+from asyncrl.errors import ConfigError
+from asyncrl.models.encoders import Encoder, SplitEncoder, UserEncoder, build_encoder
 from asyncrl.rollout import Rollout
 
 
@@ -19,13 +20,25 @@ class Model(nn.Module, ABC):
 
     state_size = 0
     behaviour_size = 0
+    #: Whether it acts through `actor_encoder` alone, so that a critic can be shown more.
+    allows_critic_only = False
     summary: str
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__()
+        if config.critic_only and not self.allows_critic_only:
+            raise ConfigError(
+                "model.critic_only needs a critic apart from the actor, which dqn and other models that act on their "
+                "values do not have. Leave it out, or use algo.name=ppo, impala, a2c or sac."
+            )
         self.encoder = build_encoder(spaces, config)
         self.action_size = len(spaces.choices) + spaces.continuous
         self.masked = spaces.mask is not None
+
+    @property
+    def actor_encoder(self) -> Encoder | UserEncoder:
+        encoder = self.encoder
+        return encoder.shared if isinstance(encoder, SplitEncoder) else encoder
 
     @abstractmethod
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
@@ -35,7 +48,18 @@ class Model(nn.Module, ABC):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of the N `envs`: raw actions, their packed distribution and the next state. No noise is greedy."""
+        """One step of the N `envs`: raw actions, their packed distribution and the next state. No noise is greedy.
+
+        `obs` has only the leaves that the actor sees, then any mask.
+        """
+
+    def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
+        """[N, sum of the choices]: how likely `act` is to pick each value of each choice, given noise."""
+        raise NotImplementedError(f"{type(self).__name__} gives no probabilities.")
+
+    def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
+        """[N], in scaled rewards. Unlike `act`, it takes every leaf."""
+        raise NotImplementedError(f"{type(self).__name__} gives no values.")
 
     def prime(self, rollout: Rollout[Tensor]) -> None:
         """Give statistics that have seen nothing yet a start, so that the first update sees sensible numbers."""

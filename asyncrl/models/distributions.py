@@ -70,6 +70,10 @@ class Distribution:
                 parts.append(torch.addcmul(self.mean, self.log_std.exp(), noise[:, start:] if start else noise))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
+    def choice_probabilities(self) -> Tensor:
+        """[N, sum of the choices]"""
+        return torch.cat([logits.softmax(2).flatten(1) for logits in self.logits], 1)
+
     def pack(self) -> Tensor:
         """[N, P], as rollouts store it."""
         parts = [logits.flatten(1) for logits in self.logits]

@@ -46,6 +46,19 @@ class DuelingQ(Model):
     def best(self, output: Tensor, obs: Sequence[Tensor]) -> Tensor:
         return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
 
+    def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
+        output = self.forward(self.encoder.prepare(obs))
+        return self.value_of(output, self.best(output, obs))
+
+    def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
+        advantages, mask = self.forward(self.encoder.prepare(obs))[:, 1:], obs[-1] if self.masked else None
+        greedy = [
+            torch.zeros_like(part).scatter_(2, part.argmax(2, keepdim=True), 1).flatten(1)
+            for part in self.head.forward(advantages, mask).logits
+        ]
+        uniform = self.head.forward(torch.zeros_like(advantages), mask).choice_probabilities()
+        return torch.cat(greedy, 1).lerp(uniform, self.epsilons.index_select(0, envs))
+
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return torch.rand(rows, 1 + self.head.input_size, generator=generator, device=CPU)
 

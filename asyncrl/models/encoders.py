@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from asyncrl import references
 from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Leaf, Spaces
+from asyncrl.envs.visible import Visible, require_keys
 from asyncrl.errors import ConfigError
 from asyncrl.models import layers
 from asyncrl.models.normalizer import Standardizer
@@ -174,8 +175,7 @@ class ByLeaf(nn.Module):
 
 
 class Encoder(ByLeaf):
-    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
-        leaves = spaces.observation.leaves
+    def __init__(self, leaves: Sequence[Leaf], config: ModelConfig) -> None:
         super().__init__([_part_for(leaf, config) for leaf in leaves])
         self.size = sum(part.size for part in self._parts)
         self.summary = "; ".join(f"{leaf.name}: {part.summary}" for leaf, part in zip(leaves, self._parts, strict=True))
@@ -218,8 +218,41 @@ class UserEncoder(ByLeaf):
         return features
 
 
-def build_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder:
-    return Encoder(spaces, config) if config.encoder is None else UserEncoder(spaces, references.load(config.encoder))
+class SplitEncoder(nn.Module):
+    """For `model.critic_only`. In what it prepares and in its features, the actor's part comes first.
+
+    So `shared.forward` can be given all that was prepared, and reads only what the actor may see.
+    """
+
+    def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
+        super().__init__()
+        require_keys(spaces, config.critic_only)
+        visible = Visible(spaces, config.critic_only)
+        self._seen, self._hidden = visible.seen, visible.hidden
+        self.shared = _one_encoder(visible.spaces, config)
+        self.private = Encoder([spaces.observation.leaves[i] for i in visible.hidden], config)
+        self.size = self.shared.size + self.private.size
+        self.summary = f"{self.shared.summary}; for the critic only, {self.private.summary}"
+
+    def prepare(self, obs: Sequence[Tensor]) -> list[Tensor]:
+        return self.shared.prepare([obs[i] for i in self._seen]) + self.private.prepare([obs[i] for i in self._hidden])
+
+    def statistics(self, obs: Sequence[Tensor]) -> Statistics:
+        shared = self.shared.statistics([obs[i] for i in self._seen])
+        return shared + self.private.statistics([obs[i] for i in self._hidden])
+
+    def forward(self, prepared: Sequence[Tensor]) -> Tensor:
+        return torch.cat([self.shared.forward(prepared), self.private.forward(prepared[len(self._seen) :])], 1)
+
+
+def build_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder | SplitEncoder:
+    return SplitEncoder(spaces, config) if config.critic_only else _one_encoder(spaces, config)
+
+
+def _one_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder:
+    if config.encoder is None:
+        return Encoder(spaces.observation.leaves, config)
+    return UserEncoder(spaces, references.load(config.encoder))
 
 
 def set_precision(networks: nn.Module, precision: str) -> None:

@@ -24,9 +24,12 @@ _NEAR_ONE = 1 - 1e-7
 class SquashedGaussian(Model):
     """a = tanh(mean(s) + std(s) * noise), which lies in the raw actions' range of -1 to 1."""
 
+    allows_critic_only = True
+
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__(spaces, config)
-        self.network = MLP([self.encoder.size, *config.hidden, 2 * self.action_size], config.activation, 0.01)
+        sizes = [self.actor_encoder.size, *config.hidden, 2 * self.action_size]
+        self.network = MLP(sizes, config.activation, 0.01)
         least, most = _LOG_STD_RANGE
         log_std_bias = self.network.get_parameter(f"layers.{len(config.hidden)}.bias")[self.action_size :]
         nn.init.constant_(log_std_bias, min(max(config.initial_log_std, least), most))
@@ -54,11 +57,11 @@ class SquashedGaussian(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        mean, log_std = self._gaussian(self.encoder.prepare(obs))
+        mean, log_std = self._gaussian(self.actor_encoder.prepare(obs))
         return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh(), mean[:, :0], state
 
     def _gaussian(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.network.forward(self.encoder.forward(prepared)).chunk(2, 1)
+        mean, log_std = self.network.forward(self.actor_encoder.forward(prepared)).chunk(2, 1)
         log_std = log_std.clamp(*_LOG_STD_RANGE)
         if not self.zoom:
             return mean, log_std

@@ -9,6 +9,7 @@ import torch
 from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.visible import Visible
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.runner import ModelRunner
@@ -27,6 +28,7 @@ class Actor:
         if device.type == "cuda" and config.learner.precision == "float32":
             set_precision(self._model, "float32")
         self._tensors = self._model.state_dict()
+        self._visible = Visible(spaces, config.model.critic_only).pick if config.model.critic_only else None
         self._board, self._run_model = board, ModelRunner(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)
         self._noise, self._used = torch.empty(0).numpy(), 0
@@ -48,6 +50,8 @@ class Actor:
             self._noise = self._model.noise(max(_NOISE_ROWS, len(state)), self._generator).numpy()
             start, end = 0, len(state)
         self._used = end
+        if self._visible:
+            obs = self._visible(obs)
         actions, behaviour, memory = self._run_model(obs, state, envs, self._noise[start:end])
         return actions, behaviour, memory, self._version
 

@@ -24,7 +24,7 @@ class _Whole(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.model, self._spaces = policy.model, policy.spaces
+        self.model, self._spaces = policy.model, policy.acting_spaces
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         count = len(self._spaces.obs_specs)
@@ -37,7 +37,7 @@ class _Whole(nn.Module):
 
 def export(policy: Policy, path: Path) -> dict[str, list[str]]:
     """Write the file, and return the names of its inputs and outputs."""
-    spaces, state_size = policy.spaces, policy.model.state_size
+    spaces, state_size = policy.acting_spaces, policy.model.state_size
     example = [torch.from_numpy(rows) for rows in spaces.new_rows(2)]
     inputs = [_name("observation", leaf) for leaf in spaces.observation.leaves] + ["mask"] * bool(spaces.mask)
     outputs = [_name("action", leaf) for leaf in spaces.action.leaves]
@@ -45,7 +45,8 @@ def export(policy: Policy, path: Path) -> dict[str, list[str]]:
         example += [torch.zeros(2, state_size), torch.zeros(2)]
         inputs, outputs = [*inputs, "state", "reward"], [*outputs, "next_state"]
     batch = torch.export.Dim("batch")
-    logging.disable(logging.WARNING)  # the exporter's notes on its own internals
+    silenced = logging.root.manager.disable
+    logging.disable(max(silenced, logging.WARNING))  # the exporter's notes on its own internals
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
@@ -58,7 +59,7 @@ def export(policy: Policy, path: Path) -> dict[str, list[str]]:
                 verbose=False,
             )
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(silenced)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine

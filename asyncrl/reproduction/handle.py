@@ -73,7 +73,7 @@ def reproduce(folder: Path, number: int | None, *, debug: bool, listener: Callab
 
 
 async def _attempt(handle: _ReproducerHandle) -> list[Fault]:
-    return await serve_alone(handle, handle.outcome.get())
+    return await serve_alone([handle], handle.outcome.get())
 
 
 def explain_absence(stored: faults.StoredFault, first_difference: str | None, other: Fault | None) -> str:

@@ -41,7 +41,7 @@ async def open_run(
             outcome = "Nothing in the directory was changed."
             raise RunFailed(Fault("disk", "cannot be resumed", str(error), outcome=outcome)) from None
         context = Context.create(with_env_count(locked[0].config), locked[0].invocation, locked[0].folders)
-        if checkpoint := locked[0].checkpoint:
+        if checkpoint := locked[0].checkpoint or locked[0].source:
             context.recipe = context.recipe.as_stored(checkpoint.meta)
         return context
 

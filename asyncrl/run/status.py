@@ -53,5 +53,5 @@ def snapshot(training: Training, state: State, reason: str | None, error: Fault 
         "workers": workers,
         "learner": learner.status(),
         "inference": inference.status() if inference else None,
-        "evaluator": best.evaluator.status() if best else None,
+        "evaluator": best.evaluators.status() if best else None,
     }

@@ -51,7 +51,7 @@ class Training:
 
     @property
     def handles(self) -> list[Supervised]:
-        return [*self.pool.handles, self.learner, *([self.best.evaluator] if self.best else [])]
+        return [*self.pool.handles, self.learner, *(self.best.evaluators.handles if self.best else [])]
 
     async def run(self) -> None:
         """Never returns: ends with a group that holds `Finished`, or the first failure."""
@@ -61,13 +61,14 @@ class Training:
             tasks.create_task(watch_memory(self.context.children, lambda: self.handles))
             self.pool.remembered = {call.key: call for call in await self.directory.stored_calls()}
             slots = await self.startup.run(tasks)
+            if self.best:
+                await self.best.evaluators.accompany(tasks, (await self.pool.probe.get()).spaces)
             await self._begin(slots)
             tasks.create_task(watch_for_stall(self.context, self.child_statuses, self.stacks, self._stalled_on))
             tasks.create_task(watch_for_outage(self.context, self.pool, self._save_now))
             tasks.create_task(self._save_regularly())
             tasks.create_task(self._sample_time())
             if self.best:
-                tasks.create_task(self.best.evaluator.keep())
                 tasks.create_task(self.best.evaluate_regularly())
 
             learning = tasks.create_task(self._learn(slots))
@@ -135,7 +136,7 @@ class Training:
         return f"rollouts: {max(busy, key=lambda child_status: child_status.still_s).doing}" if busy else "rollouts"
 
     def child_statuses(self) -> list[ChildStatus]:
-        others = (self.learner, self.pool.inference, self.best and self.best.evaluator)
+        others = (self.learner, self.pool.inference, *(self.best.evaluators.handles if self.best else []))
         return [*self.pool.child_statuses(), *(handle.child_status() for handle in others if handle)]
 
     async def stacks(self) -> list[Stack]:
@@ -150,6 +151,9 @@ class Training:
         await self.directory.rewind(steps)
         if not self.directory.locked.fresh:
             await self.directory.announce_resume(self.startup.chosen)
+        if source := self.directory.locked.source:
+            message = f"Starting from the weights of step {source.steps:,} in {source.path}."
+            self.context.events.emit("init_from", message, path=str(source.path), source_steps=source.steps)
         stored_config = None
         while stored_config is not self.context.config:  # it may be changed while it is being written
             stored_config = self.context.config

@@ -40,11 +40,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def spare_env_index(path: Path, envs: int) -> int:
-    """An `env_index` that is in use neither by the run at `path`, which has `envs` envs, nor by a sweep around it."""
+    """An `env_index` that is in use neither by the run at `path`, which has `envs` in all, nor by a sweep around it."""
     for folder in path.resolve().parents[:3]:  # `path` may be a checkpoint
         if (folder / SWEEP).is_file() and is_live(folder):
             return int((read_json(folder / SWEEP) or {})["spare_env_index"])
-    return envs + 1 if path.is_dir() and is_live(path) else 0
+    return envs if path.is_dir() and is_live(path) else 0
 
 
 def require_run(folder: Path) -> None:

@@ -22,6 +22,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.process.system import try_lock
 from asyncrl.storage import checkpoints, layout
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.initial import starting_point
 from asyncrl.storage.origin import Origin, relocated
 
 _OURS = (layout.CONFIG, layout.METRICS, layout.EVENTS, layout.STATUS, layout.SUMMARY, layout.HTTP, layout.RECORD)
@@ -50,6 +51,8 @@ class LockedDirectory:
     folders: list[str] = field(default_factory=list)
     #: How each invocation was started, unless that was just as the one before.
     provenance: list[dict[str, Any]] = field(default_factory=list)
+    #: What `init_from` names, for a run with no checkpoint of its own. It is held, as its own run may prune it.
+    source: Checkpoint | None = None
 
     def discard(self) -> None:
         """Remove a fresh run that was refused, so that the corrected command finds the place as this one did."""
@@ -73,7 +76,7 @@ def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> 
             return _lock_existing(settings, folder, resume)
         if resume and "env" not in settings:
             raise ConfigError(f"{folder} holds no run to resume. Name an env or a config file to start one there.")
-        config = _completed(validate(settings))
+        config, source = starting_point(_completed(validate(settings)))
         folder, created = _create(folder, config)
         lock = take_lock(folder)
     except OSError as error:
@@ -81,7 +84,7 @@ def lock_directory(settings: Settings, folder: Path | None, *, resume: bool) -> 
     if taken := [name for name in (*_OURS, *_OUR_FOLDERS) if (folder / name).exists()]:
         lock.close()
         raise ConfigError(f"{folder} already holds {', '.join(taken)}, which a run would overwrite. Choose another.")
-    return LockedDirectory(folder, lock, config, created, fresh=True, given=[*flatten(settings)])
+    return LockedDirectory(folder, lock, config, created, fresh=True, given=[*flatten(settings)], source=source)
 
 
 def discard_untrained(folder: Path) -> None:
@@ -120,12 +123,14 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
             del settings["seed"]
         replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
         config = _completed(validate(merge(saved, settings)))
+        config, source = (config, None) if checkpoint else starting_point(config)
         on_error.pop_all()
     locked = LockedDirectory(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
     now, earlier = flatten(settings), [] if starts_over else record.get("given") or _not_default(saved)
     locked.inherited = [key for key in dict.fromkeys([*earlier, *replaced]) if key not in now]
     locked.given, locked.saved, locked.folders = [*locked.inherited, *now], saved, folders
     locked.provenance = [] if starts_over else record.get("provenance", [])
+    locked.source = source
     return locked
 
 

@@ -25,13 +25,17 @@ def take_stock(locked: LockedDirectory, context: Context, chosen: dict[str, Any]
     changed = {
         key: sentence
         for key, sentence in changes(locked.saved, settings).items()
-        if key not in chosen and before.get(key) != "auto" and (key in before or ".kwargs." in key)
+        if key not in chosen
+        and before.get(key) != "auto"
+        and (key in before or ".kwargs." in key or key.startswith("eval.env."))
     }
     edits = provenance.code_changes(meta, context)
     kept = {key: brief(now[key]) for key in locked.inherited if key in now and key not in changed}
     lines = provenance.stranded_paths(meta, context)
     if checkpoint.path.name == checkpoints.BEST:
         lines.append(f"Only {checkpoints.BEST} is left, so the run goes on from its step, {checkpoint.steps:,}.")
+    if context.config.init_from and "init_from" not in locked.inherited:
+        lines.append("init_from is not used, as this run has a checkpoint of its own to go on from.")
     if changed or edits:
         lines.append("Changed since the run was saved:\n  " + "\n  ".join([*changed.values(), *edits]))
     if kept:
@@ -50,8 +54,7 @@ def _retire_best(locked: LockedDirectory, context: Context, settings: dict[str, 
         if locked.checkpoint.path.name == checkpoints.BEST:  # it is the only one, and about to be replaced or moved
             locked.checkpoint.copy_as_periodic()
         meta = checkpoints.read(folder / checkpoints.BEST).meta
-        other_cap = "eval.max_episode_steps" in provenance.setting_changes(meta, settings)
-        other_measure = "evaluation" in meta and (other_cap or context.config.eval.every_steps is None)
+        other_measure = "evaluation" in meta and provenance.is_other_evaluation(meta, context, settings)
         if other_measure or provenance.is_other_env(meta, context, settings):
             return best.set_aside(folder, locked.checkpoint.steps)
     return None

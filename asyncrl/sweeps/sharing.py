@@ -27,6 +27,6 @@ def shares(configs: Sequence[Config], cores: int, parallel: int | None, jobs: in
 
 
 def indices_per_run(configs: Sequence[Config]) -> int:
-    """The evaluator's env takes the index after the training envs."""
+    """The evaluators' envs take the indices after the training envs."""
     envs = max(with_env_count(config).env.count for config in configs)
-    return envs + any(config.eval.every_steps for config in configs)
+    return envs + max(config.eval.env.count if config.eval.every_steps else 0 for config in configs)

@@ -13,6 +13,7 @@ from asyncrl.files import append
 from asyncrl.telemetry.events import Event
 
 _NOT_PLOTTED = ("time", "event", "steps", "best")
+_GROUPS = ("info", "info_sum")
 
 
 def append_events(path: Path, events: Iterable[Event]) -> None:
@@ -26,7 +27,9 @@ def append_events(path: Path, events: Iterable[Event]) -> None:
             record.step += 1
             record.session_log.status = event_pb2.SessionLog.START
         else:
-            for name, value in event.items():
+            groups = _GROUPS if event["event"] == "evaluation" else ()
+            means = {f"{group}/{key}": mean for group in groups for key, mean in event.get(group, {}).items()}
+            for name, value in (event | means).items():
                 if name not in _NOT_PLOTTED and isinstance(value, int | float):
                     tag = f"eval/{name}" if event["event"] == "evaluation" else name
                     record.summary.value.add(tag=tag, simple_value=value)

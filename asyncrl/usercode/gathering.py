@@ -20,24 +20,27 @@ _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "p
 _ENTRY_POINT = re.compile(r"[\w.]+:[\w.]+")
 
 
-def take_snapshot(env: bytes, model: bytes, earlier_folders: Sequence[str]) -> Snapshot:
-    """The files that two pickles name, what those import from the user's project, and the rest of their packages.
+def take_snapshot(env: bytes, model: bytes, earlier_folders: Sequence[str], eval_env: bytes | None = None) -> Snapshot:
+    """The files that the pickles name, what those import from the user's project, and the rest of their packages.
 
     Nothing else is read: a project's folder may also hold data, runs and keys. `earlier_folders` are those that
     an earlier invocation of the run imported from.
     """
     env_words, model_words = _words(env), _words(model)
+    eval_words = _words(eval_env) if eval_env else []
     script = getattr(sys.modules["__main__"], "__file__", None)
-    named = [*_named_files(env_words), *_named_files(model_words)]
+    named = _named_files(env_words + model_words + eval_words)
     project = [*(path.parent for path in named), *([Path(script).parent] if script else []), Path.cwd()]
     search = _Search([folder.resolve() for folder in (*project, *map(Path, earlier_folders))])
     env_digests, model_digests = search.follow(_certain(env_words)), search.follow(_certain(model_words))
-    search.follow(env_words + model_words)  # any other word may be a module that a function imports when it is called
+    eval_digests = search.follow(_certain(eval_words))
+    # Any other word may be a module that a function imports when it is called.
+    search.follow(env_words + model_words + eval_words)
     for package in search.packages:
         for path in package.rglob("*.py"):
             search.read(path)
     used = [folder for folder in search.project if folder in search.used or folder in (path.parent for path in named)]
-    return Snapshot(search.files, tuple(dict.fromkeys(map(str, used))), env_digests, model_digests)
+    return Snapshot(search.files, tuple(dict.fromkeys(map(str, used))), env_digests, model_digests, eval_digests)
 
 
 class _Search:

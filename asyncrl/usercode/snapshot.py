@@ -28,6 +28,8 @@ class Snapshot:
     #: A digest of each file that the env is known to import, and likewise for the user's model and algorithm.
     env_digests: dict[str, str] = field(default_factory=dict)
     model_digests: dict[str, str] = field(default_factory=dict)
+    #: Those of the evaluation's env, if it is another.
+    eval_digests: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -41,7 +43,8 @@ class Snapshot:
 
     def edited(self) -> list[str]:
         """The imported files that are no longer the same on the disk."""
-        return [path for path in self.env_digests | self.model_digests if _on_disk(path) != self.files[path]]
+        imported = self.env_digests | self.model_digests | self.eval_digests
+        return [path for path in imported if _on_disk(path) != self.files[path]]
 
 
 def source_of(path: Path) -> bytes | None:

@@ -8,8 +8,15 @@ import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.algorithms import load_algorithm
+from asyncrl.config.sources import from_text
+from asyncrl.config.validate import validate
+from asyncrl.envs.spaces import Spaces
+from asyncrl.learner.loading import inherit
+from asyncrl.storage.initial import starting_point
 from tests.harness import read_lines
 from tests.stored.write import RUNS, STEPS, actions
+from tests.untrained import saved
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -20,6 +27,12 @@ def test_a_released_run_acts_alike_and_goes_on(cli, archive, name):
     np.testing.assert_allclose(actions(name, name), expected["actions"], rtol=1e-4, atol=1e-4)
     assert asyncrl.evaluate(name, episodes=3)["returns"] == pytest.approx(expected["returns"], rel=1e-3)
     assert f"{STEPS:,} of {STEPS:,}" in cli("status", name).stdout
+
+    _, source = starting_point(asyncrl.Config(env="x", init_from=name))
+    kind, config = load_algorithm(validate(from_text(source.meta["config"])))
+    spaces = Spaces(source.meta["spaces"])
+    inherit(heir := kind(config, spaces, kind.build_model(config, spaces), lambda: None), source)
+    assert actions(name, saved(heir, Path("heir.ckpt")).path) == actions(name, name)
 
     status = asyncrl.train(dir=name, resume=True, total_steps=STEPS + 256, algo={"lr": 0})
     assert (status["state"], status["steps"]) == ("finished", STEPS + 256)

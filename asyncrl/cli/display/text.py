@@ -93,6 +93,13 @@ def scores(result: dict[str, Any]) -> str:
         f"return {number(result['return_mean'])} ± {number(result['return_std'])} over "
         f"{plural(len(returns), 'episode')}, from {number(min(returns))} to {number(max(returns))}."
     ]
+    info = dict(result.get("info", {}))
+    if "is_success" in info:
+        parts.append(f"Success rate {info.pop('is_success'):.0%}.")
+    means = [f"{key} {number(value)}" for key, value in info.items()]
+    means += [f"total {key} {number(value)}" for key, value in result.get("info_sum", {}).items()]
+    if means:
+        parts.append(f"Means: {', '.join(means)}.")
     if result["capped"]:
         parts.append(f"{result['capped']} did not end and were capped at eval.max_episode_steps.")
     if failed:

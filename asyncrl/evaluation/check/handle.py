@@ -56,7 +56,7 @@ def shares_processes(config: Config) -> bool:
 async def check(context: Context, steps: int, listener: Callable[[Event], None]) -> Findings:
     context.events.listeners.append(listener)
     handle = _CheckerHandle(context, steps)
-    return await serve_alone(handle, handle.findings.get())
+    return await serve_alone([handle], handle.findings.get())
 
 
 def suggest_settings(config: Config, findings: Findings, cores: int) -> dict[str, Any]:
