@@ -92,6 +92,7 @@ MISDEEDS = {
     "fork": fork_and_die,
     "sleep": lambda: time.sleep(1000),
     "spin": spin,
+    "crawl": lambda: time.sleep(0.05),
     "native": lambda: ctypes.PyDLL(None).sleep(1000),
     "deaf": ignore_sigterm,
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),

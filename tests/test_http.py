@@ -1,7 +1,6 @@
-"""The HTTP API, the commands that use it, and the dashboard, all on one live run."""
+"""The HTTP API and the commands that use it, on one live run."""
 
 import json
-import shutil
 import signal
 import socket
 from pathlib import Path
@@ -12,8 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.faults.common import CENTRAL
-from tests.faulty import MARKUP, order
-from tests.harness import QUICK, Cli, env, fetch, need
+from tests.faulty import order
+from tests.harness import QUICK, Cli, env, fetch
 
 pytestmark = pytest.mark.xdist_group("http")
 
@@ -44,7 +43,7 @@ def test_every_documented_route_answers_as_documented_and_guards_itself(run):
     listed = (
         "/ /healthz /status /metrics /events /stacks /openapi.json /pause /unpause /checkpoint /stop /config /history"
     )
-    assert paths.keys() == {*listed.split(), "/workers/{id}/restart"}
+    assert paths.keys() == {*listed.split(), "/workers/{id}/restart", "/curves", "/view", "/ending"}
     for path, operations in paths.items():
         ((method, operation),) = operations.items()
         route, method, body = (
@@ -59,7 +58,7 @@ def test_every_documented_route_answers_as_documented_and_guards_itself(run):
         for _, answer in refusals:
             jsonschema.validate(answer, operation["responses"]["4XX"]["content"]["application/json"]["schema"])
         assert bool(operation["security"]) == (path not in ("/", "/healthz", "/openapi.json"))
-        if path not in ("/events", "/stop"):  # those have tests of their own
+        if path not in ("/events", "/stop", "/ending"):  # those have tests of their own
             code, answer = run.request(route, method, body)
             (content,) = operation["responses"]["200"]["content"].values()
             assert code == 200, answer
@@ -70,6 +69,8 @@ def test_every_documented_route_answers_as_documented_and_guards_itself(run):
     ("route", "method", "body", "code", "reason"),
     [
         ("/nowhere", "GET", None, 404, "Not Found"),
+        ("/curves?axis=sideways", "GET", None, 400, "steps or elapsed_s"),
+        ("/curves?from=nan&to=1", "GET", None, 400, "two numbers"),
         ("/pause", "GET", None, 405, "Not Allowed"),
         ("/workers/2/restart", "POST", None, 404, "no such worker"),
         ("/workers/-1/restart", "POST", None, 404, "no such worker"),
@@ -142,51 +143,6 @@ def test_status_answers_with_the_learner_frozen(run):
     status = run.until(lambda status: "the learner is in" in status["waiting_for"] and " for " in status["waiting_for"])
     run.kill(pid, signal.SIGCONT)
     assert status["state"] == "running"
-
-
-def test_the_dashboard_shows_and_steers_the_run(run):
-    need("playwright")
-    need(program="chromium")
-    from playwright.sync_api import expect, sync_playwright
-
-    expect.set_options(timeout=60_000)
-    url, token = run.address.values()
-    seen = len(run.events("fault"))
-    order(run.dir.parent, "step markup")
-    run.event("fault", after=seen)
-    run.wait_for(lambda: "\\x1b]0;title\\x07" in run.stderr)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
-            viewport={"width": 360, "height": 700}
-        )
-        requests, errors = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(url)
-        expect(page.locator("#link")).to_contain_text("#token=TOKEN")
-        page.goto(f"{url}/#token={token}")
-        expect(page.locator("#state")).to_have_text("running")
-        expect(page.locator("#returns polyline, #speed polyline")).to_have_count(2)
-        expect(page.locator("#processes tr")).to_have_count(4)
-        page.get_by_text(MARKUP).first.click()
-        expect(page.locator("details[open] pre")).to_contain_text("faulty.py")
-        assert page.locator("img").count() == 0
-        assert page.evaluate("() => document.documentElement.scrollWidth") <= 360
-
-        page.select_option("#key", "algo.entropy_weight")
-        page.fill("#value", "lots")
-        page.click("form button")
-        expect(page.locator("#notice")).to_contain_text("should be a number")
-        page.fill("#value", "2e-2")
-        page.click("form button")
-        expect(page.locator("#notice")).to_contain_text("is now")
-        for state in ("paused", "running"):
-            page.click("#pause")
-            expect(page.locator("#state")).to_have_text(state)
-        assert "entropy_weight: 0.02" in (run.dir / "config.yaml").read_text()
-        assert not errors and all(
-            request.startswith(url) and token not in request.partition("#")[0] for request in requests
-        )
 
 
 @pytest.mark.slow

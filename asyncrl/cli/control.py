@@ -14,7 +14,7 @@ from asyncrl.storage import layout
 
 _DIR = click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 #: The run has deadlines of its own, and a slow disk may need much of this.
-_SAVE_TIMEOUT_S = 3600
+SAVE_TIMEOUT_S = 3600
 
 
 @click.command()
@@ -42,7 +42,7 @@ def unpause(folder: Path) -> None:
 @_DIR
 def checkpoint(folder: Path) -> None:
     """Write a checkpoint now, which is never pruned, and print its path."""
-    click.echo(client.request(folder, "POST", "/checkpoint", timeout_s=_SAVE_TIMEOUT_S)["path"])
+    click.echo(client.request(folder, "POST", "/checkpoint", timeout_s=SAVE_TIMEOUT_S)["path"])
 
 
 @click.command("set")
@@ -66,10 +66,10 @@ def change(folder: Path, words: tuple[str, ...]) -> None:
 def stop(folder: Path) -> None:
     """Checkpoint and end a live run, and wait until it has ended. Exits 1 if it could not be saved."""
     client.request(folder, "POST", "/stop")
-    give_up = time.monotonic() + _SAVE_TIMEOUT_S
+    give_up = time.monotonic() + SAVE_TIMEOUT_S
     while layout.is_live(folder) and (folder / layout.HTTP).exists():
         if time.monotonic() > give_up:
-            raise client.Unreachable(f"The run in {folder} has not ended after {_SAVE_TIMEOUT_S} s.")
+            raise client.Unreachable(f"The run in {folder} has not ended after {SAVE_TIMEOUT_S} s.")
         time.sleep(0.05)
     status = client.read_status(folder)
     click.echo(f"{status['state']} at step {status['steps']:,}")

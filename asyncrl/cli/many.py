@@ -80,4 +80,18 @@ def compare(folders: tuple[Path, ...], metric: str, minimize: bool, plot: Path |
     click.echo(json.dumps([score.to_json() for score in scores]) if as_json else printable(table(scores, metric)))
 
 
-COMMANDS = (sweep, compare)
+@click.command()
+@click.argument("folder", metavar="[DIR]", default="runs", type=_FOLDER)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default a free one.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on. By default this machine only.")
+def board(folder: Path, port: int, host: str) -> None:
+    """Serve the dashboard for every run under DIR, live or ended, and print its address. DIR is ./runs by default."""
+    from asyncrl.cli.board import serve
+    from asyncrl.cli.running import until_signalled
+
+    if not host:
+        raise click.UsageError("--host needs an address.")
+    until_signalled(lambda: serve(folder, host, port))
+
+
+COMMANDS = (sweep, compare, board)

@@ -5,32 +5,49 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import re
-from base64 import b64encode
-from hashlib import sha256
-from importlib.resources import files
+from typing import Any
 
 from aiohttp import web
 
 from asyncrl.errors import ConfigError
-from asyncrl.http import prometheus
+from asyncrl.http import page, prometheus, views
+from asyncrl.results.record import as_json
 from asyncrl.run.run import Run
 
 MOST_BODY_BYTES = 16 * 1024
 _READ_TIMEOUT_S = 10
 #: A client that takes nothing for this long is dropped.
 _WRITE_TIMEOUT_S = 30
-
-_PAGE = (files("asyncrl.http") / "dashboard.html").read_text("utf-8")
-_SCRIPT = b64encode(sha256(re.findall("(?s)<script>(.*)</script>", _PAGE)[0].encode()).digest()).decode()
-_POLICY = (
-    f"default-src 'none'; script-src 'sha256-{_SCRIPT}'; style-src 'unsafe-inline'; connect-src 'self'; "
-    "img-src data:; form-action 'none'; frame-ancestors 'none'"
-)
+#: How long a request for the ending waits, before the page has to ask again.
+_ENDING_WAIT_S = 10
 
 
 async def dashboard(run: Run, request: web.Request) -> web.Response:
-    return web.Response(text=_PAGE, content_type="text/html", headers={"Content-Security-Policy": _POLICY})
+    return page.response()
+
+
+async def view(run: Run, request: web.Request) -> web.Response:
+    return web.json_response(await _view_of(run))
+
+
+async def curves(run: Run, request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(views.charts, [[run.dir]], views.Span.parse(request.query)))
+
+
+async def ending(run: Run, request: web.Request) -> web.Response:
+    while not run.lifetime.done.is_set():
+        try:
+            await asyncio.wait_for(run.lifetime.done.wait(), _ENDING_WAIT_S)
+        except TimeoutError:
+            if not run.lifetime.ending:
+                return web.json_response({})
+    charts = await asyncio.to_thread(views.charts, [[run.dir]], views.Span())
+    return web.json_response({"view": await _view_of(run), "charts": charts})
+
+
+async def _view_of(run: Run) -> dict[str, Any]:
+    status = run.lifetime.snapshot()
+    return await asyncio.to_thread(lambda: views.run_view(run.dir, status, as_json(run.settings())))
 
 
 async def healthz(run: Run, request: web.Request) -> web.Response:
@@ -99,6 +116,10 @@ async def restart(run: Run, request: web.Request) -> web.Response:
 
 
 async def change(run: Run, request: web.Request) -> web.Response:
+    return web.json_response(await run.set(await read_changes(request)))
+
+
+async def read_changes(request: web.Request) -> dict[str, Any]:
     try:
         async with asyncio.timeout(_READ_TIMEOUT_S):
             # A host's middleware may have read the body already, under the host's own limit.
@@ -110,4 +131,4 @@ async def change(run: Run, request: web.Request) -> web.Response:
         raise ConfigError(f"The body is not JSON: {error}") from None
     if not isinstance(values, dict):
         raise ConfigError('The body should be an object, such as {"algo.lr": 1e-4}.')
-    return web.json_response(await run.set(values))
+    return values

@@ -1,16 +1,14 @@
-"""The routes, and the guard in front of them. The OpenAPI document is made from the same table."""
+"""The routes of one run. The OpenAPI document is made from the same table."""
 
 from __future__ import annotations
 
-import hmac
-import re
 from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from asyncrl.errors import CheckpointError, ConfigError, NotRunning, RunFailed
 from asyncrl.http import handlers, openapi
+from asyncrl.http.guard import guarded
 from asyncrl.http.openapi import Route
 from asyncrl.run.run import Run
 
@@ -25,6 +23,9 @@ TABLE = (
     Route("GET", "/openapi.json", _document, "This document.", {"type": "object"}, public=True),
     Route("GET", "/status", handlers.status, "The status.", openapi.STATUS),
     Route("GET", "/history", handlers.history, "Curves of the whole run, thinned.", openapi.HISTORY),
+    Route("GET", "/curves", handlers.curves, "Every metric, thinned. Takes axis, from and to.", {"type": "object"}),
+    Route("GET", "/view", handlers.view, "For the dashboard: status, settings and events.", {"type": "object"}),
+    Route("GET", "/ending", handlers.ending, "For the dashboard: waits a while for the end.", {"type": "object"}),
     Route("GET", "/metrics", handlers.metrics, "The status for Prometheus.", "text/plain"),
     Route("GET", "/events", handlers.events, "Recent events, then new ones up to the last.", "text/event-stream"),
     Route("GET", "/stacks", handlers.stacks, "Where every process is.", openapi.STACKS),
@@ -39,36 +40,16 @@ TABLE = (
 
 def routes(run: Run | Callable[[web.Request], Run | None], *, token: str, prefix: str = "") -> list[web.RouteDef]:
     """The API for `app.add_routes`. For many runs, pass a function that finds a request's, as by `/runs/{name}`."""
-    if not re.fullmatch(r"[!-~]+", token):
-        raise ConfigError("The HTTP token must be printable ASCII with no spaces, and not empty.")
-    expected = f"Bearer {token}".encode()
 
-    def guarded(route: Route) -> Handler:
+    def handler_for(route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            origin = request.headers.get("Origin")
-            if origin is not None and origin.partition("://")[2] != request.host:
-                return refusal(403, "Requests from another origin are refused.")
-            offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
-            if not route.public and not hmac.compare_digest(offered, expected):
-                response = refusal(401, "Send `Authorization: Bearer TOKEN`. The run's http.json has the token.")
-                response.headers["WWW-Authenticate"] = "Bearer"
-                return response
             if (found := run if isinstance(run, Run) else run(request)) is None:
-                return refusal(404, "There is no such run.")
-            try:
-                return await route.handler(found, request)
-            except web.HTTPClientError as error:
-                return refusal(error.status, error.text or error.reason)
-            except (ConfigError, NotRunning, CheckpointError, RunFailed) as error:
-                return refusal({ConfigError: 400, NotRunning: 409}.get(type(error), 500), str(error))
+                raise web.HTTPNotFound(text="There is no such run.")
+            return await route.handler(found, request)
 
-        return handle
+        return guarded(handle, token, public=route.public)
 
-    return [web.route(r.method, prefix.rstrip("/") + r.path, guarded(r), **_no_head(r)) for r in TABLE]
-
-
-def refusal(status: int, reason: str) -> web.Response:
-    return web.json_response({"error": reason}, status=status)
+    return [web.route(r.method, prefix.rstrip("/") + r.path, handler_for(r), **_no_head(r)) for r in TABLE]
 
 
 def _no_head(route: Route) -> dict[str, bool]:

@@ -133,7 +133,9 @@ class Training:
             moving = learner.state == "learning" and learner.reading and learner.still_s < 2
             return "the learner's update" if moving else f"an update: {learner.doing}"
         busy = [child_status for child_status in self.child_statuses() if child_status.state != "waiting"]
-        return f"rollouts: {max(busy, key=lambda child_status: child_status.still_s).doing}" if busy else "rollouts"
+        slow = self.time_split.stragglers.slowest()
+        last = max(busy, key=lambda child: (int(child.still_s), child.name == slow, child.still_s), default=None)
+        return f"rollouts: {last.doing}" if last else "rollouts"
 
     def child_statuses(self) -> list[ChildStatus]:
         others = (self.learner, self.pool.inference, *(self.best.evaluators.handles if self.best else []))
@@ -200,11 +202,9 @@ class Training:
         while True:
             await asyncio.sleep(_TICK_S / 2)
             if not self.paused:
-                phases = [
-                    w.reading.phase if w.reading and w.state == "collecting" else None
-                    for w in self.pool.child_statuses()
-                ]
-                self.time_split.sample(phases, self.learner.state == "learning")
+                self.time_split.observe(
+                    self.pool.child_statuses(), self.pool.status(), self.learner.state == "learning"
+                )
 
     async def _save_regularly(self) -> None:
         last = time.monotonic()

@@ -50,6 +50,7 @@ class RunDirectory:
         self.history = History()
         self._plotted: list[Event] = []
         self._plot_file = f"{layout.TENSORBOARD}/events.out.tfevents.{int(time.time())}.{locked.invocation}"
+        context.events.steps = self.checkpoint.steps if self.checkpoint else 0
         context.events.listeners.append(self._note)
         self._faults = FaultFiles(lambda: self.path)
         context.keep_fault = self._faults.keep

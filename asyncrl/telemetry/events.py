@@ -30,10 +30,16 @@ class Events:
         self.listeners: list[Callable[[Event], None]] = []
         self.restarts = 0
         self.episodes_cut = 0
+        #: How far training has got. An event with no `steps` of its own has this as `at_step`.
+        self.steps = 0
         self._tallies: dict[str, dict[tuple[str, ...], Tally]] = {"fault": {}, "warning": {}}
 
     def emit(self, name: str, message: str = "", /, **fields: Any) -> None:
         event = {"time": round(time.time(), 3), "event": name, **({"message": message} if message else {}), **fields}
+        if name in ("started", "restored", "update"):
+            self.steps = fields["steps"]
+        elif "steps" not in fields:
+            event["at_step"] = self.steps
         for listener in list(self.listeners):
             listener(event)
 

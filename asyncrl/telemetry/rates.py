@@ -31,8 +31,8 @@ class Clock:
 
     def recent_rate(self, now: float) -> float:
         """Steps per second lately. It falls towards 0 once an update is overdue."""
-        if len(self._marks) < 2:
-            return 0.0
+        if len(self._marks) < 2:  # the first update after a pause or a restore has nothing to be measured against
+            return self.mean_rate() if self._marks and now - self._marks[0][0] < _WINDOW_S else 0.0
         (first, before), (last, steps) = self._marks[0], self._marks[-1]
         usual_gap = (last - first) / (len(self._marks) - 1)
         return (steps - before) / max(last - first, now - first - usual_gap, 1e-9)

@@ -33,6 +33,7 @@ class LearnerStatus(ProcessStatus):
 class Bottleneck(TypedDict):
     limit: Literal["envs", "inference", "learner"]
     advice: str
+    slow_worker: str | None
     workers_in_envs: float
     workers_in_inference: float
     workers_idle: float
