@@ -14,7 +14,8 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from asyncrl.config.sources import merge
-from asyncrl.vector.messages import Call, Info, class_name
+from asyncrl.vector.infos import Info, unpacked
+from asyncrl.vector.messages import Call, class_name
 from asyncrl.vector.opening import Envs, Folder, gather_settings, open_pool
 from asyncrl.vector.pool import Pool
 
@@ -83,7 +84,7 @@ class SupervisedVecEnv(VecEnv):
         self._reset_seeds()
         self._reset_options()
         self._returns[:] = self._lengths[:] = 0
-        self.reset_infos = [results.infos[index] for index in indices]
+        self.reset_infos = [unpacked(results.infos[index]) for index in indices]
         self._obs, self._infos = results.obs, list(self.reset_infos)
         return results.obs
 
@@ -94,7 +95,7 @@ class SupervisedVecEnv(VecEnv):
         obs, rewards, terminated, truncated, by_env, finals = self._pool.collect()[1]
         self._returns += rewards
         self._lengths += 1
-        infos = [by_env.get(index, {}) for index in range(self.num_envs)]
+        infos = [unpacked(by_env.get(index, {})) for index in range(self.num_envs)]
         self._obs, self._infos = obs, list(infos)
         for index, (last, info) in finals.items():
             infos[index].pop("fault", None)

@@ -82,17 +82,19 @@ class Recording:
 class Fingerprint:
     """One number for each row of observations, to tell when a repeated episode has gone another way."""
 
-    def __init__(self, obs: list[Array]) -> None:
+    def __init__(self, obs: list[Array], count: int = 1) -> None:
+        """`count` is the number of rows, and is needed only if the observation holds no array."""
         rows = (leaf.reshape(len(leaf), -1) for leaf in obs if leaf.size)
         samples = [row[:, :: -(-row.shape[1] // _SAMPLED_VALUES)] for row in rows]
         self._parts = [(sample, _WEIGHTS[: sample.shape[1]]) for sample in samples]
+        self._zeros = np.zeros(count, np.float32)
 
     def __call__(self, which: Positions = ALL) -> Array:
         total = None
         for sample, weights in self._parts:
             part = (sample if which is ALL else sample[which]).dot(weights)
             total = part if total is None else total + part
-        return total  # type: ignore[return-value]
+        return self._zeros[which].copy() if total is None else total
 
 
 # Small enough that no sum of float32 values overflows.

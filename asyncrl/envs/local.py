@@ -11,6 +11,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import gymnasium
+
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
 from asyncrl.envs.calls import make_call, make_vector_call
 from asyncrl.envs.checked import CheckedEnv
@@ -77,7 +79,7 @@ class LocalEnvs:
             return self._create(index) if phase == Phase.BUILD else self.call(phase, index, function, *args, **kwargs)
 
         with self.simulators.building(index):
-            env, rows = _run_at_once(self.open_through(call, index))
+            env, rows = run_at_once(self.open_through(call, index))
         if self._reset_was_awaited:
             env.built = replace(env.built, coroutine=True)
         return env, rows
@@ -97,8 +99,20 @@ class LocalEnvs:
 
     def build(self, index: int) -> Built:
         """Build an env, and leave its first reset to the caller."""
+
+        async def call(phase: Phase, *_: Any) -> Any:
+            return self._create(index)
+
         with self.simulators.building(index):
-            return self.adopt(index, self._create(index))
+            return run_at_once(self.build_through(call, index))
+
+    async def build_through(self, call: Call, index: int) -> Built:
+        seed = self._begin(range(index, index + 1))
+        built = self.adopt(index, await call(Phase.BUILD, self.maker.create, index))
+        # That reset may come with no seed. The env would then make a generator that no replay could know.
+        if isinstance(inner := innermost(built.env), gymnasium.Env) and inner._np_random is None:
+            gymnasium.Env.reset(inner, seed=seed)
+        return built
 
     def open_vector(self, envs: range) -> tuple[Vector, Any]:
         """Build and reset a vector env. Returns it with what that reset gave."""
@@ -114,7 +128,7 @@ class LocalEnvs:
             first_reset = self._first_reset(
                 call, vector, seed, lambda each: make_vector_call(each, vector.env, len(envs))
             )
-            return vector, _run_at_once(first_reset)
+            return vector, run_at_once(first_reset)
 
     def allot(self, envs: range, width: int | None) -> None:
         """Make room in the journal for these envs, whose raw actions have `width` numbers, if that is known."""
@@ -235,7 +249,7 @@ class LocalEnvs:
         return self.call(Phase.BUILD, index, in_loop)
 
 
-def _run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that never has to wait, with no event loop: a plain env may run one of its own."""
     try:
         coroutine.send(None)

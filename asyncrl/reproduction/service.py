@@ -15,7 +15,7 @@ from asyncrl.envs.build import seed_globals
 from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.vector import VectorDriver
-from asyncrl.envs.journal import Fingerprint, Mark, Recording, Reset, restore_generators
+from asyncrl.envs.journal import Fingerprint, Life, Mark, Recording, Reset, restore_generators
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.messages import EnvCall, EnvRules
 from asyncrl.envs.spaces import Spaces
@@ -23,6 +23,7 @@ from asyncrl.errors import Phase
 from asyncrl.process.serve import notify
 from asyncrl.rollout.data import Array, Shapes, allocate
 from asyncrl.rollout.writer import OpenColumns, RolloutWriter
+from asyncrl.vector.buffers import ObservationParts
 
 
 class Reproducer(EnvService):
@@ -56,7 +57,7 @@ class Reproducer(EnvService):
         for _, event in life.events[:start]:
             if isinstance(event, EnvCall):
                 self.envs.remembered[event.key] = event
-        env, rows = self.envs.open(life.envs.start)
+        env, rows = self._open_for_trainer(life, whole_life) if recording.decode else self.envs.open(life.envs.start)
         raw = ActionDecoder(env.spaces)
         decode = pickle.loads(recording.decode) if recording.decode else lambda row: raw(row[None])[0]
 
@@ -75,8 +76,7 @@ class Reproducer(EnvService):
                 self.before_last_call()
             if event is None:
                 row = entry - recording.first
-                if recording.decode is None:
-                    self._compare(fingerprint(), recording.checks[row], f"after {_moment(env.steps)}")
+                self._compare(fingerprint(), recording.checks[row], f"after {_moment(env.steps)}")
                 ended = any(self.envs.step(env, decode(recording.actions[row, 0]), rows)[1:])
             elif isinstance(event, Mark):
                 if not whole_life:
@@ -88,6 +88,17 @@ class Reproducer(EnvService):
         if ended and phase == Phase.RESET:
             self.before_last_call()
             self._reset(env, rows, Reset(None))
+
+    def _open_for_trainer(self, life: Life, whole_life: bool) -> tuple[CheckedEnv, list[Array]]:
+        """An env of `make_vec` may have any spaces, and its first reset is among its events."""
+        built = self.envs.build(life.envs.start)
+        env = CheckedEnv(built, life.envs.start, None, ObservationParts(built.env.observation_space).spaces)
+        rows = env.spaces.new_rows(1)
+        if not whole_life:
+            self._reset(env, rows, Reset(life.seed))
+            for call in self.envs.remembered.values():
+                self._call(env, call, must_work=False)
+        return env, rows
 
     def _reset(self, env: CheckedEnv, rows: list[Array], reset: Reset) -> bool:
         if reset.global_seed is not None:

@@ -18,7 +18,7 @@ from asyncrl.rollout.arena import Carver
 from asyncrl.vector.messages import Plan
 
 Path = tuple[Any, ...]
-_ARRAYS = (gym.Box, gym.Discrete, gym.MultiDiscrete, gym.MultiBinary)
+ARRAY_SPACES = (gym.Box, gym.Discrete, gym.MultiDiscrete, gym.MultiBinary)
 _NOTHING: Description = {"kind": "Tuple", "items": []}
 
 
@@ -60,7 +60,7 @@ class ObservationParts:
         return _assemble(self._space, (), dict(zip(self._paths, values, strict=True)))
 
     def _describe(self, space: gym.Space[Any], path: Path) -> Description:
-        if isinstance(space, _ARRAYS):
+        if isinstance(space, ARRAY_SPACES):
             return describe(space, "observation")
         if isinstance(space, gym.Dict | gym.Tuple):
             items = [[key, self._describe(part, (*path, key))] for key, part in _parts(space).items()]

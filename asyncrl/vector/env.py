@@ -11,8 +11,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from asyncrl.rollout.data import Array
-from asyncrl.vector.infos import InfoBatch
-from asyncrl.vector.messages import Call, Info
+from asyncrl.vector.infos import Info, merge
+from asyncrl.vector.messages import Call
 from asyncrl.vector.pool import Pool, Results
 
 Step = tuple[Any, Array, Array, Array, Info]
@@ -53,7 +53,7 @@ class SupervisedVectorEnv(VectorEnv[Any, Any, Any]):
                 raise ValueError(f"reset_mask is {mask!r}, expected {self.num_envs} booleans with at least one True.")
             indices = np.flatnonzero(mask).tolist()
         results = self._pool.reset(indices, seed, [options] * self.num_envs)
-        return results.obs, InfoBatch(self.num_envs).merge(results.infos, {})
+        return results.obs, merge(self.num_envs, results.infos, {})
 
     def step(self, actions: Any) -> Step:
         self._pool.send(self._each(actions, self.num_envs))
@@ -112,4 +112,4 @@ class SupervisedVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _as_step(results: Results) -> Step:
     obs, rewards, terminated, truncated, infos, finals = results
-    return obs, rewards, terminated, truncated, InfoBatch(len(rewards)).merge(infos, finals) if infos or finals else {}
+    return obs, rewards, terminated, truncated, merge(len(rewards), infos, finals) if infos or finals else {}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import pickle
+import select
 import selectors
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -26,6 +28,7 @@ from asyncrl.vector.supervisor import Supervisor
 
 #: On Windows, Ctrl-C is noticed only between two waits. The supervisor also wants to see that someone still waits.
 _TICK_S = 0.1
+_SLOWEST_MS = 5
 
 
 class Exchange(ABC):
@@ -45,6 +48,7 @@ class Exchange(ABC):
         self._failure: BaseException | None = None
         #: True while records are being changed. If an interrupt leaves it so, they cannot be trusted.
         self._torn = False
+        self._last_to_reply: Line | None = None
         self._supervisor = Supervisor(context, mode, records)
         self._selector.register(self._supervisor.bell, selectors.EVENT_READ)
         self._close = weakref.finalize(self, _close, os.getpid(), self._supervisor, self._selector, self._lines)
@@ -83,6 +87,15 @@ class Exchange(ABC):
             self._poll(_TICK_S)
         self._torn = False
 
+    def _wait_for_slowest(self) -> None:
+        """When all replies are needed, waking up for an early one only takes the core from a busy worker."""
+        if sys.platform == "linux" and (line := self._last_to_reply) and line.owed and line.socket.fileno() >= 0:
+            poll = select.poll()
+            poll.register(line.socket, select.POLLIN)
+            poll.register(self._supervisor.bell, select.POLLIN)
+            self._torn = False
+            poll.poll(_SLOWEST_MS)
+
     def _poll(self, timeout_s: float) -> None:
         self._supervisor.wanted, self._torn = True, False
         ready = self._selector.select(timeout_s)
@@ -90,7 +103,7 @@ class Exchange(ABC):
         for key, events in ready:
             if key.data is None:
                 self._take_news()
-                return  # a line may have been closed
+                break  # a line may have been closed
             line = self._lines[key.data]
             if events & selectors.EVENT_WRITE:
                 line.flush()
@@ -99,6 +112,7 @@ class Exchange(ABC):
                 self._selector.unregister(line.socket)
             for reply in replies or ():
                 self._take_reply(line, reply)
+        self._torn = False
 
     def _watch(self, number: int) -> None:
         line = self._lines[number]
@@ -108,6 +122,7 @@ class Exchange(ABC):
     def _take_reply(self, line: Line, data: bytes) -> None:
         reply = Reply(*self.loads(data))
         line.owed -= len(reply.done) + len(reply.failed)
+        self._last_to_reply = line
         self._on_reply(reply)
         for index in reply.failed:
             self._failed.add(index)

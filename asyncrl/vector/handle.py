@@ -64,15 +64,24 @@ class WorkerHandle(EnvGroup["VectorWorker"]):
         raise ChildFault(child.attribute(Fault("crash", "closed its socket to the trainer")))
 
     def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+        self._reproduce = ""
         super().on_notice(notice)
         if isinstance(notice, EnvFailed) and self._verdict is None:
             assert self.child is not None
-            self._supervisor.tell(EnvLost(notice.envs.start, self.child.attribute(notice.fault)))
+            fault = replace(self.child.attribute(notice.fault), journal=None, reproduce=self._reproduce)
+            self._supervisor.tell(EnvLost(notice.envs.start, fault))
 
     def judge(self, fault: Fault) -> float:
+        self._reproduce = ""
         pause_s = super().judge(fault)
-        self._cause = fault
+        self._cause = replace(fault, reproduce=self._reproduce)
         return pause_s
+
+    def kept(self, fault: Fault) -> Fault:
+        """The command that repeats it also goes in the report that the user's trainer gets."""
+        fault = super().kept(fault)
+        self._reproduce = fault.reproduce
+        return fault
 
     def replace_on_request(self) -> None:
         if self.child and self._line:

@@ -65,7 +65,7 @@ class Line:
 
     def is_our_turn(self) -> bool:
         """Whether the worker can do nothing until the user's thread acts. The supervisor's thread asks."""
-        if not self.owed:
+        if not self.owed or self.socket.fileno() < 0:
             return True
         with selectors.DefaultSelector() as selector:
             selector.register(self.socket, self.events)

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.rollout.data import ArraySpec
+from asyncrl.vector.infos import Info, Packed
 
 #: An env's argument is its action for a step, a seed and options for a reset, and a pickled `Call` for a call.
 Kind = Literal["build", "reset", "step", "call"]
-Info = dict[str, Any]
 
 
 class Traits(NamedTuple):
@@ -40,6 +40,9 @@ class Plan:
     mode: AutoresetMode
     #: The envs of each worker.
     groups: list[range]
+    cores: int
+    #: Whether steps are written to the journal, which is of use only where faults are stored.
+    recorded: bool
 
     @property
     def count(self) -> int:
@@ -76,7 +79,7 @@ class Reply:
 
     done: list[int] = field(default_factory=list)
     failed: list[int] = field(default_factory=list)
-    infos: dict[int, Info] = field(default_factory=dict)
+    infos: dict[int, Info | Packed] = field(default_factory=dict)
     #: Pickled: the parts of an observation that are no arrays, an episode's last observation and info, an `Answer`.
     objects: dict[int, bytes] = field(default_factory=dict)
     finals: dict[int, bytes] = field(default_factory=dict)

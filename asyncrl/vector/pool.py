@@ -17,7 +17,8 @@ from asyncrl.rollout.data import Array
 from asyncrl.seeds import Seeds
 from asyncrl.vector.buffers import ObservationParts
 from asyncrl.vector.exchange import Exchange
-from asyncrl.vector.messages import Answer, Call, Info, Kind, Reply, Revival, Traits
+from asyncrl.vector.infos import Info, Packed, unpacked
+from asyncrl.vector.messages import Answer, Call, Kind, Reply, Revival, Traits
 from asyncrl.vector.pickling import by_value, pack
 from asyncrl.vector.records import Records
 
@@ -33,7 +34,7 @@ class Results(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
-    infos: dict[int, Info]
+    infos: dict[int, Info | Packed]
     #: With same-step resets: the last observation and info of each episode that ended.
     finals: dict[int, tuple[Any, Info]]
 
@@ -47,7 +48,7 @@ class Pool(Exchange):
         self._tries: Counter[int] = Counter()
         #: The envs whose steps have not been collected, in the order in which they were sent.
         self._sent: dict[int, Any] = {}
-        self._infos: dict[int, Info] = {}
+        self._infos: dict[int, Info | Packed] = {}
         self._marks: dict[int, Info] = {}
         self._objects: dict[int, bytes] = {}
         self._finals: dict[int, tuple[Any, Info]] = {}
@@ -99,7 +100,7 @@ class Pool(Exchange):
         self._never_reset.difference_update(indices)
         for seen, rows in zip(self._seen, self._buffers.obs, strict=True):
             seen[indices] = rows[indices]
-        infos = {index: self._infos.pop(index, {}) | self._marks.pop(index, {}) for index in indices}
+        infos = {index: unpacked(self._infos.pop(index, {})) | self._marks.pop(index, {}) for index in indices}
         return self._results(self._all, slice(None), infos, {})
 
     def send(self, actions: Any, indices: list[int] | None = None) -> None:
@@ -127,6 +128,7 @@ class Pool(Exchange):
             raise NoAsyncCallError("No env is taking a step. Call send() first.", "send")
         self._supervisor.in_step = fewest is None
         if fewest is None:
+            self._wait_for_slowest()
             self._wait(lambda: not self._asked)
         else:
             self._poll(0)
@@ -285,7 +287,7 @@ class Pool(Exchange):
 
     def _take(self, ready: list[int]) -> Results:
         for index in [index for index in self._marks if index in ready]:
-            self._infos[index] = self._infos.get(index, {}) | self._marks.pop(index)
+            self._infos[index] = unpacked(self._infos.get(index, {})) | self._marks.pop(index)
         rows: slice | list[int]
         if ready is self._all:
             rows, infos, finals = slice(None), self._infos, self._finals

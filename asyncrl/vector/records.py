@@ -17,6 +17,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.files import append
 from asyncrl.process import output
 from asyncrl.storage import layout
+from asyncrl.storage.faults import FaultFiles
 from asyncrl.telemetry.events import Event
 
 _FLUSH_S = 0.25
@@ -40,6 +41,8 @@ class Records:
                 (folder / layout.LOGS).mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise ConfigError(f"Cannot use {error.filename} for the envs' records: {error.strerror}.") from None
+            self._faults = FaultFiles(lambda: folder)
+            context.keep_fault = self._faults.keep
         context.events.listeners.append(self._note)
 
     async def keep(self) -> None:
@@ -68,6 +71,8 @@ class Records:
 
     def _write(self, last: bool) -> None:
         lines, self._lines = self._lines, []
+        if self._folder is not None and (faults := self._faults.take()):
+            self._faults.write(self._folder / layout.FAULTS, faults)
         if self._folder is not None and lines:
             append(self._folder / layout.EVENTS, "".join(lines).encode())
         for who, buffered in self._context.children.outputs.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from asyncrl.envs.build import Built, seed_globals
+from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.layers import layers
 from asyncrl.envs.local import EnvService
@@ -44,6 +44,7 @@ class VectorWorker(EnvService):
             with local.simulators.building(0):
                 result = local.call(Phase.RESET, 0, built.env.reset, seed=local.seed_for(0))
             env = CheckedEnv(built, 0, result)
+            local.allot(env.indices, len(env.spaces.choices) + env.spaces.continuous)
             env.accept_reset(result, rows := env.spaces.new_rows(1), 0)
             play = RandomPlay(local, env, rows, 0)
             while not play.step()[1] and len(play.wall_s) < _TIMED_STEPS and sum(play.wall_s) < _TIMED_S:
@@ -53,7 +54,6 @@ class VectorWorker(EnvService):
             return None
         finally:
             local.discard(0)
-            seed_globals(int(local.seeds))
 
     def serve(self, segment: Segment, plan: Plan, indices: range, rules: EnvRules) -> None:
         """Answer the user's thread, until the supervisor shuts the line."""

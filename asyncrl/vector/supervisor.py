@@ -61,7 +61,8 @@ class Supervisor:
     def close(self) -> None:
         """Close the envs, and return once no process is left."""
         self._soon(self._stop.set)
-        if not threading.current_thread().name.startswith("asyncrl"):  # the garbage collector may call from any
+        # The garbage collector may call from one of the threads that do the closing.
+        if not threading.current_thread().name.startswith(("asyncrl-vector", "asyncrl-process")):
             self._thread.join()
 
     def _soon(self, action: Callable[[], Any]) -> None:
@@ -86,7 +87,8 @@ class Supervisor:
         if config.is_auto("workers.count") and not probe.coroutine:
             # With no policy in them, even the quickest envs gain from a second worker.
             workers = max(workers, min(2, cores)) if timing else cores * _UNTIMED_WORKERS_PER_CORE
-        plan = Plan(probe, self._mode, share_envs(config.env.count, min(workers, config.env.count)))
+        groups = share_envs(config.env.count, min(workers, config.env.count))
+        plan = Plan(probe, self._mode, groups, cores, recorded=self.context.keep_fault is not None)
         segment.resize(Buffers(plan, None).size)
         self.buffers = Buffers(plan, segment.map())
         self.health.steps, self.health.episodes = self.buffers.steps, self.buffers.episodes

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tests import faulty
+from tests import counting, faulty
 
 SPACES = {
     "box": spaces.Box(-1, 1, (2, 3), np.float32),
@@ -142,3 +142,17 @@ class AwaitedGated(Gated):
         while self.is_held():
             await asyncio.sleep(0.01)
         return super().step(action)
+
+
+class MaskedFaulty(Faulty):
+    def action_masks(self):
+        self.obey("call")
+        return np.array([True, True, self.state[counting.STEP] == 0])
+
+
+class MasksInInfo(Faulty):
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"action_mask": np.array([1, 1, 1], np.int8)}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": np.array([1, 1, 0], np.int8)}

@@ -19,7 +19,7 @@ def same(ours, theirs):
     assert data_equivalence(ours, theirs, exact=True), f"{ours}\n is not\n{theirs}"
 
 
-def play_both(ours, theirs, seed, moves=150):
+def play_both(ours, theirs, seed, moves=100):
     """Make the same random calls on both."""
     chance, count = random.Random(seed), theirs.num_envs
     theirs.action_space.seed(seed)

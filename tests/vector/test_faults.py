@@ -14,9 +14,9 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import asyncrl
-from tests.counting import ENV, LIFE, STEP, TOTAL
+from tests.counting import ENV, LIFE, STEP, TOTAL, episode_length
 from tests.faulty import order
-from tests.harness import ROOT, TAG, alive, env, eventually, read_lines, tagged
+from tests.harness import ROOT, TAG, alive, env, eventually, need, read_lines, tagged
 
 FAULTY, AWAITED = env("Faulty", "vector/envs"), env("AwaitedFaulty", "vector/envs")
 QUICK = {"count": 2, "step_timeout_s": 1, "restart_backoff_s": 0.1}
@@ -282,3 +282,22 @@ def test_a_script_with_no_guard_leaves_nothing_however_it_ends(killed, tmp_path)
     if not killed:
         assert script.returncode == 0 and (tmp_path / "closed").exists()
         assert "a step" in errors and "'lock' cannot be pickled" in errors and "Traceback" not in errors
+
+
+@pytest.mark.parametrize("kind", ["MaskedFaulty", "MasksInInfo"])
+def test_for_stable_baselines_a_fault_is_a_time_limit_and_no_episode(kind, tmp_path):
+    need("stable_baselines3")
+    with asyncrl.sb3.make_vec_env(env(kind, "vector/envs"), 2) as envs:
+        envs.reset()
+        for _ in range(episode_length(0, 1) - 1):
+            last = envs.step(ZEROS[:2])[0]
+        assert envs.has_attr("action_masks")
+        assert np.stack(envs.env_method("action_masks")).tolist() == [[True, True, False]] * 2
+        order(tmp_path, "call raise" if kind == "MaskedFaulty" else "step raise", 1)
+        assert len(envs.env_method("action_masks")) == 2
+        obs, rewards, dones, (ended, cut) = envs.step(ZEROS[:2])
+        assert dones.all() and rewards[1] == 0 and obs[1, LIFE] != last[1, LIFE]
+        assert ended["episode"]["l"] == episode_length(0, 1) and "fault" not in ended
+        assert "licence" in cut["fault"] and cut["TimeLimit.truncated"] and "episode" not in cut
+        assert (cut["terminal_observation"] == last[1]).all()
+        assert np.all(envs.env_method("action_masks"))

@@ -23,6 +23,8 @@ from asyncrl.process.framing import frame
 from asyncrl.process.serve import notify
 from asyncrl.vector import calls
 from asyncrl.vector.buffers import Buffers, ObservationParts
+from asyncrl.vector.hosts.recorder import Recorder
+from asyncrl.vector.infos import packed, unpacked
 from asyncrl.vector.messages import Call, Kind, Plan, Reply, Revival, Traits
 from asyncrl.vector.pickling import dumps, portable
 
@@ -32,7 +34,7 @@ class Host(ABC):
 
     def __init__(self, local: LocalEnvs, plan: Plan, indices: range, buffers: Buffers, rules: EnvRules) -> None:
         self._local, self._heartbeat = local, local.heartbeat
-        self._indices, self._buffers, self._rules = indices, buffers, rules
+        self._plan, self._indices, self._buffers, self._rules = plan, indices, buffers, rules
         self._resets_next = plan.mode == AutoresetMode.NEXT_STEP
         self._resets_at_once = plan.mode == AutoresetMode.SAME_STEP
         self._traits: Traits = pickle.loads(plan.probe.traits)
@@ -47,6 +49,8 @@ class Host(ABC):
         #: The envs whose next step is a reset.
         self._ended: set[int] = set()
         self._half_built: set[int] = set()
+        self._questions: set[str] = set()
+        self._recorder = Recorder(local, indices, buffers.obs, self._traits.action_space) if plan.recorded else None
         self._reply = Reply()
         self._warned_of: set[Any] = set()
 
@@ -71,6 +75,8 @@ class Host(ABC):
             if found != expected and expected == getattr(self._traits_again, name):
                 raise ConfigError(f"The {name} of env {index} is {found}, but that of env 0 is {expected}.")
         self._unstarted[index] = []
+        if self._recorder:
+            self._recorder.forget(index)
         self._envs[index] = env = CheckedEnv(built, index, None, self._parts.spaces)
         return env
 
@@ -78,12 +84,12 @@ class Host(ABC):
         """Any request but a step. Returns with the result stored, or raises the env's fault."""
         env = self._envs.get(index) or await self._build(index, revival)
         if kind == "reset":
-            seed, options = pickle.loads(argument)
-            self._keep_info(index, await self._reset(env, seed=seed, options=options))
+            reset = self._start if index in self._unstarted else self._call_reset
+            self._keep_info(index, self._begin_episode(env, await reset(env, *pickle.loads(argument))))
             env.check_values(self._buffers.obs, index)
         elif kind == "call":
             if revival and revival.seed is not None and index in self._unstarted:
-                await self._start(env, seed=revival.seed)
+                await self._start(env, revival.seed, None)
             self._reply.answers[index] = await self._answer(env, pickle.loads(argument))
 
     async def _build(self, index: int, revival: Revival | None) -> CheckedEnv:
@@ -100,21 +106,28 @@ class Host(ABC):
                 self._unstarted[index].append(call)
         return env
 
-    async def _start(self, env: CheckedEnv, **arguments: Any) -> Any:
-        """An env's first reset."""
-        result = await self._invoke(env.index, Phase.RESET, env.env.reset, **arguments)
-        for call in self._unstarted.pop(env.index):
+    async def _start(self, env: CheckedEnv, seed: int | None, options: Any) -> Any:
+        """An env's first reset. As in a run, calls that needed an episode are followed by another."""
+        result = await self._call_reset(env, seed, options)
+        for call in (too_early := self._unstarted.pop(env.index)):
             await self._apply(env, call)
-        return result
+        return await self._call_reset(env, seed, options) if too_early else result
 
-    async def _reset(self, env: CheckedEnv, **arguments: Any) -> Any:
-        """Store the first observation of a new episode, and return its info."""
+    async def _call_reset(self, env: CheckedEnv, seed: int | None, options: Any) -> Any:
+        if self._recorder:
+            self._recorder.reset(env, seed, options)
+        arguments = {} if options is None else {"options": options}
+        return await self._invoke(env.index, Phase.RESET, env.env.reset, seed=seed, **arguments)
+
+    async def _reset_by_itself(self, env: CheckedEnv) -> Any:
+        if self._recorder:
+            self._recorder.own_reset(env)
+        return self._begin_episode(env, await self._invoke(env.index, Phase.RESET, env.env.reset))
+
+    def _begin_episode(self, env: CheckedEnv, result: Any) -> Any:
+        """Store the first observation of an episode, and return its info."""
         index = env.index
         self._ended.discard(index)
-        if index in self._unstarted:
-            result = await self._start(env, **arguments)
-        else:
-            result = await self._invoke(index, Phase.RESET, env.env.reset, **arguments)
         env.accept_reset(result, self._buffers.obs, index)
         if self._parts.object_paths:
             self._keep_objects(env, result[0])
@@ -140,7 +153,7 @@ class Host(ABC):
         except Exception:
             final = dumps((obs, portable(info, self._warn_of)))
         self._reply.finals[index] = final
-        return await self._reset(env)
+        return await self._reset_by_itself(env)
 
     def _is_sound(self, env: CheckedEnv, obs: Any) -> bool:
         try:
@@ -151,7 +164,7 @@ class Host(ABC):
 
     def _keep_info(self, index: int, info: Any) -> None:
         if info:
-            self._reply.infos[index] = dict(info)
+            self._reply.infos[index] = packed(info)
 
     def _keep_objects(self, env: CheckedEnv, obs: Any) -> None:
         try:
@@ -160,7 +173,20 @@ class Host(ABC):
             env.refuse(str(error) if isinstance(error, BadData) else f"the observation cannot be pickled: {error}")
 
     async def _apply(self, env: CheckedEnv, call: Call) -> Any:
-        return await calls.apply(call, env.env, partial(self._invoke, env.index, Phase.CALL))
+        # A question such as `action_masks` may come at every step, and would crowd the journal.
+        recorder = self._recorder if call.action in ("call", "set") else None
+        is_question = not call.args and not call.kwargs and call.name in self._questions
+        if recorder and not is_question:
+            recorder.call(env, call)
+        try:
+            answer = await calls.apply(call, env.env, partial(self._invoke, env.index, Phase.CALL))
+        except Exception:
+            if recorder and is_question:
+                recorder.call(env, call)
+            raise
+        if not answer.changes_env:
+            self._questions.add(call.name)
+        return answer
 
     async def _answer(self, env: CheckedEnv, call: Call) -> bytes:
         try:
@@ -184,9 +210,10 @@ class Host(ABC):
     def _take_reply(self) -> bytes:
         reply, self._reply = self._reply, Reply()
         try:
-            return frame(dumps(reply.parts()))
+            has_arrays = dict in map(type, reply.infos.values())
+            return frame((dumps if has_arrays else pickle.dumps)(reply.parts()))
         except Exception:
-            reply.infos = {index: portable(info, self._warn_of) for index, info in reply.infos.items()}
+            reply.infos = {index: portable(unpacked(info), self._warn_of) for index, info in reply.infos.items()}
             return frame(dumps(reply.parts()))
 
     def _warn_of(self, key: Any) -> None:

@@ -101,8 +101,10 @@ class CoroutineHost(Host):
         buffers.terminated[index] = buffers.truncated[index] = False
         if index in self._ended:
             buffers.rewards[index] = 0.0
-            info = await self._reset(env)
+            info = await self._reset_by_itself(env)
         else:
+            if self._recorder:
+                self._recorder.steps([index], [action], ())
             task.step = env.steps + 1
             result = await task.call(Phase.STEP, env.env.step, action)
             buffers.rewards[index], terminated, truncated = env.accept_step(result, buffers.obs, index)
@@ -152,4 +154,4 @@ class CoroutineHost(Host):
         return await self._tasks[index].call(phase, function, *args, **kwargs)
 
     async def _create(self, index: int) -> Built:
-        return self._local.adopt(index, await self._invoke(index, Phase.BUILD, self._local.maker.create, index))
+        return await self._local.build_through(self._tasks[index].call, index)

@@ -6,16 +6,19 @@ import contextlib
 import pickle
 import socket
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.local import run_at_once
 from asyncrl.envs.observations import Observations
 from asyncrl.errors import Phase
 from asyncrl.process.framing import Unframer
 from asyncrl.process.heartbeat import ENV, INTERRUPT, STEP, Interrupted
 from asyncrl.vector.hosts.base import Host
+from asyncrl.vector.hosts.waiting import Waiter
+from asyncrl.vector.infos import packed
 from asyncrl.vector.messages import Kind, Revival
 from asyncrl.vector.pickling import unpack
 
@@ -30,17 +33,20 @@ class PlainHost(Host):
         self._line, unframer = line, Unframer()
         self._all = list(self._indices)
         self._observations = Observations(self._parts.spaces)
+        self._waiter = Waiter(line, self._plan, self._plan.groups.index(self._indices))
         line.setblocking(True)
         with contextlib.suppress(ConnectionError):
             while (data := self._receive()) != b"":
                 for request in unframer.feed(data) if data else ():
                     self._heartbeat.proceed(Phase.LOOP)
-                    kind, indices, packed, revivals = pickle.loads(request)
+                    kind, indices, arguments, revivals = pickle.loads(request)
                     if kind == "step":
-                        self._step(indices, unpack(packed))
+                        self._step(indices, unpack(arguments))
                         self._send()
                     else:
-                        self._postponed |= {i: (kind, x, revivals.get(i)) for i, x in zip(indices, packed, strict=True)}
+                        self._postponed |= {
+                            i: (kind, x, revivals.get(i)) for i, x in zip(indices, arguments, strict=True)
+                        }
                 if self._postponed:
                     self._perform_due()
 
@@ -48,7 +54,7 @@ class PlainHost(Host):
         """Sleep until a request comes. While one is postponed, return None after a moment."""
         if not self._postponed:
             self._heartbeat.enter(Phase.IDLE)
-            return self._line.recv(1 << 16)
+            return self._waiter.receive()
         self._heartbeat.proceed(Phase.LOOP)
         self._line.settimeout(_TICK_S)
         try:
@@ -75,7 +81,7 @@ class PlainHost(Host):
             self._heartbeat.proceed(Phase.LOOP)
             kind, argument, revival = self._postponed.pop(index)
             try:
-                _finish(self._perform(kind, index, argument, revival))
+                run_at_once(self._perform(kind, index, argument, revival))
             except BaseException as error:
                 self._fail(index, error)
             else:
@@ -90,6 +96,8 @@ class PlainHost(Host):
         has_objects = bool(self._parts.object_paths)
         rows = slice(indices[0], indices[-1] + 1) if indices == self._all else indices
         buffers.terminated[rows] = buffers.truncated[rows] = False
+        if self._recorder:
+            self._recorder.steps(indices, actions, ended)
         heartbeat.enter(Phase.STEP)
         for index, action in zip(indices, actions, strict=True):
             if cells[INTERRUPT]:
@@ -98,7 +106,7 @@ class PlainHost(Host):
             try:
                 if index in ended:
                     rewards[index] = 0.0
-                    info = _finish(self._reset(env))
+                    info = run_at_once(self._reset_by_itself(env))
                     heartbeat.enter(Phase.STEP)
                 else:
                     cells[ENV] = index  # which also restarts the deadline
@@ -109,10 +117,10 @@ class PlainHost(Host):
                     if has_objects:
                         self._keep_objects(env, result[0])
                     if terminated or truncated:
-                        info = _finish(self._end_episode(env, result, terminated))
+                        info = run_at_once(self._end_episode(env, result, terminated))
                         heartbeat.enter(Phase.STEP)
                 if info:
-                    infos[index] = dict(info)
+                    infos[index] = packed(info)
             except BaseException as error:
                 self._fail(index, error)
                 heartbeat.enter(Phase.STEP)
@@ -142,15 +150,6 @@ class PlainHost(Host):
     async def _create(self, index: int) -> Built:
         return self._local.build(index)
 
-    async def _start(self, env: CheckedEnv, **arguments: Any) -> Any:
+    async def _start(self, env: CheckedEnv, seed: int | None, options: Any) -> Any:
         with self._local.simulators.building(env.index):  # many an env starts its simulator only now
-            return await super()._start(env, **arguments)
-
-
-def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run a coroutine that never waits. It needs no event loop, and a plain env may run one of its own."""
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return end.value
-    raise AssertionError("a request for a plain env had to wait")
+            return await super()._start(env, seed, options)
