@@ -1,7 +1,9 @@
 """The small examples, run as their docstrings say."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 
@@ -55,3 +57,16 @@ def test_the_wrapper_and_the_factory_work_in_their_configs(cli, config, package,
     run = cli.run(ROOT / f"configs/{config}.yaml", "total_steps=1024", "workers.count=1")
     assert model in run.event("started")["model"]
     assert run.summary["episodes"] > 0
+
+
+@pytest.mark.slow
+def test_tracking_stores_resolved_settings_and_every_update():
+    need("mlflow")
+    done = subprocess.run([sys.executable, ROOT / "examples/tracking.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    with contextlib.closing(sqlite3.connect("mlflow.db")) as database:
+        settings = dict(database.execute("select key, value from params"))
+        steps = [row[0] for row in database.execute("select step from metrics where key = 'entropy' order by step")]
+        assert database.execute("select 1 from metrics where key = 'eval/return_mean'").fetchone()
+    assert settings["algo.lr"] == "0.001" and "auto" not in settings.values()
+    assert steps == list(range(1024, 10_241, 1024))
