@@ -29,6 +29,7 @@ class SupervisedVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = traits.observation_space, traits.action_space
         self.observation_space = batch_space(traits.observation_space, self.num_envs)
         self.action_space = batch_space(traits.action_space, self.num_envs)
+        self._takes_arrays = isinstance(self.action_space, spaces.Box | spaces.MultiDiscrete)
         self._action_spaces = {self.num_envs: self.action_space}
 
     def __enter__(self) -> Self:
@@ -101,13 +102,12 @@ class SupervisedVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _each(self, actions: Any, count: int) -> Any:
         """A batch of actions as an array or a list, with an entry for each env."""
+        # A tensor becomes an array here, or every worker would have to import its library.
+        if self._takes_arrays and hasattr(actions, "__array__"):
+            return np.asarray(actions)
         if count not in self._action_spaces:
             self._action_spaces[count] = batch_space(self.single_action_space, count)
-        space = self._action_spaces[count]
-        # A tensor becomes an array here, or every worker would have to import its library.
-        if isinstance(space, spaces.Box | spaces.MultiDiscrete) and hasattr(actions, "__array__"):
-            return np.asarray(actions)
-        return list(iterate(space, actions))
+        return list(iterate(self._action_spaces[count], actions))
 
 
 def _as_step(results: Results) -> Step:

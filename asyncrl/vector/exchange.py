@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-import select
 import selectors
-import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -28,7 +26,7 @@ from asyncrl.vector.supervisor import Supervisor
 
 #: On Windows, Ctrl-C is noticed only between two waits. The supervisor also wants to see that someone still waits.
 _TICK_S = 0.1
-_SLOWEST_MS = 5
+_PROMPT_MS, _MOST_PROMPT_WORKERS = 5, 8
 
 
 class Exchange(ABC):
@@ -48,7 +46,7 @@ class Exchange(ABC):
         self._failure: BaseException | None = None
         #: True while records are being changed. If an interrupt leaves it so, they cannot be trusted.
         self._torn = False
-        self._last_to_reply: Line | None = None
+        self._slowest: Line | None = None
         self._supervisor = Supervisor(context, mode, records)
         self._selector.register(self._supervisor.bell, selectors.EVENT_READ)
         self._close = weakref.finalize(self, _close, os.getpid(), self._supervisor, self._selector, self._lines)
@@ -87,14 +85,19 @@ class Exchange(ABC):
             self._poll(_TICK_S)
         self._torn = False
 
-    def _wait_for_slowest(self) -> None:
-        """When all replies are needed, waking up for an early one only takes the core from a busy worker."""
-        if sys.platform == "linux" and (line := self._last_to_reply) and line.owed and line.socket.fileno() >= 0:
-            poll = select.poll()
-            poll.register(line.socket, select.POLLIN)
-            poll.register(self._supervisor.bell, select.POLLIN)
-            self._torn = False
-            poll.poll(_SLOWEST_MS)
+    def _take_prompt_replies(self) -> None:
+        """A short cut for when all replies are needed. `_wait` deals with whatever it leaves.
+
+        It waits for the slowest worker only: waking up for an early reply would take the core from a busy one.
+        """
+        if (slowest := self._slowest) is None or not slowest.owed or len(self._lines) > _MOST_PROMPT_WORKERS:
+            return
+        self._supervisor.wanted, self._torn = True, False
+        slowest.await_reply(_PROMPT_MS)
+        self._torn = True
+        for line in self._lines.values():
+            for reply in (line.owed and line.read()) or ():
+                self._take_reply(line, reply)
 
     def _poll(self, timeout_s: float) -> None:
         self._supervisor.wanted, self._torn = True, False
@@ -111,6 +114,7 @@ class Exchange(ABC):
             if (replies := line.read()) is None:
                 self._selector.unregister(line.socket)
             for reply in replies or ():
+                self._slowest = line
                 self._take_reply(line, reply)
         self._torn = False
 
@@ -122,7 +126,6 @@ class Exchange(ABC):
     def _take_reply(self, line: Line, data: bytes) -> None:
         reply = Reply(*self.loads(data))
         line.owed -= len(reply.done) + len(reply.failed)
-        self._last_to_reply = line
         self._on_reply(reply)
         for index in reply.failed:
             self._failed.add(index)
@@ -162,6 +165,7 @@ class Exchange(ABC):
         if line.socket in self._selector.get_map():
             self._selector.unregister(line.socket)
         self._lines.pop(number).socket.close()
+        self._slowest = None
         for index in self.plan.groups[number]:
             self._failed.discard(index)
             shared = fault if fault.env == index else replace(fault, outcome=f"Env {index} was in that process.")

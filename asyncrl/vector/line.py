@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import selectors
 import socket
+import sys
 
 from asyncrl.process.framing import Unframer, frame
 
@@ -20,6 +22,9 @@ class Line:
         self.owed = 0
         self._unframer = Unframer()
         self._abandoned = False
+        if sys.platform == "linux":
+            self._poll = select.poll()
+            self._poll.register(end, select.POLLIN)
 
     @property
     def events(self) -> int:
@@ -44,6 +49,11 @@ class Line:
             pass
         except OSError:  # the supervisor is about to report the worker as lost
             self.unsent.clear()
+
+    def await_reply(self, timeout_ms: int) -> None:
+        """Where there is a quick way to, sleep until there is something to read."""
+        if sys.platform == "linux":
+            self._poll.poll(timeout_ms)
 
     def read(self) -> list[bytes] | None:
         """The replies that the next piece of data completes, or None if there will be no more."""

@@ -45,8 +45,9 @@ class Pool(Exchange):
         self._all = list(range(self.count))
         #: The request that is out for each env, and how often it has failed.
         self._asked: dict[int, tuple[Kind, Any]] = {}
+        self._all_stepping = dict.fromkeys(self._all, _STEP)
         self._tries: Counter[int] = Counter()
-        #: The envs whose steps have not been collected, in the order in which they were sent.
+        #: The envs whose steps have not been collected.
         self._sent: dict[int, Any] = {}
         self._infos: dict[int, Info | Packed] = {}
         self._marks: dict[int, Info] = {}
@@ -111,12 +112,12 @@ class Pool(Exchange):
         self._enter()
         if self._sent or self._asked or self._never_reset or self._mode is AutoresetMode.DISABLED:
             self._refuse_misuse(chosen)
-        self._sent.update(dict.fromkeys(chosen))
         if indices is None and not self._broken:
-            self._asked = dict.fromkeys(chosen, _STEP)
             for number, (envs, rows) in enumerate(self._groups):
                 self._send_steps(number, envs, actions[rows])
+            self._asked, self._sent = self._all_stepping.copy(), self._all_stepping.copy()
         else:
+            self._sent.update(dict.fromkeys(chosen))
             self._send_some(actions, chosen)
         self._wait(self._is_flushed)
 
@@ -128,7 +129,7 @@ class Pool(Exchange):
             raise NoAsyncCallError("No env is taking a step. Call send() first.", "send")
         self._supervisor.in_step = fewest is None
         if fewest is None:
-            self._wait_for_slowest()
+            self._take_prompt_replies()
             self._wait(lambda: not self._asked)
         else:
             self._poll(0)
@@ -286,7 +287,7 @@ class Pool(Exchange):
         return bool(ended) and self._mode is not AutoresetMode.SAME_STEP
 
     def _take(self, ready: list[int]) -> Results:
-        for index in [index for index in self._marks if index in ready]:
+        for index in self._marks.keys() & ready if self._marks else ():
             self._infos[index] = unpacked(self._infos.get(index, {})) | self._marks.pop(index)
         rows: slice | list[int]
         if ready is self._all:
