@@ -134,6 +134,15 @@ def test_a_value_is_in_the_rewards_of_the_env(tmp_path, algo, action):
     assert unscaled != 0
 
 
+def test_a_policy_whose_critics_are_not_ours_acts_and_gives_no_value(tmp_path):
+    algorithm = algorithm_for(BOX, BOX, "sac")
+    algorithm.critics = torch.nn.Linear(4, 1)
+    policy = asyncrl.load_policy(saved(algorithm, tmp_path / "a.ckpt").path)
+    assert BOX.contains(policy.act([0, 0]))
+    with pytest.raises(asyncrl.CheckpointError, match="no fitting critics"):
+        policy.value([0, 0])
+
+
 def visible(obs):
     return {"a": obs["a"], "z": {"seen": obs["z"]["seen"]}}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from asyncrl.algorithms.rewards import RewardScaler
 from asyncrl.algorithms.sac import SAC
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import CheckpointError
 from asyncrl.models.base import Model
 from asyncrl.models.squashed import SquashedGaussian, TwinCritics
 
@@ -25,9 +26,21 @@ class Critic(nn.Module):
         self.model = model
         self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards)
         self.critics = TwinCritics(spaces, config.model) if issubclass(kind, SAC) else None
+        self._misfit: str | None = None
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """A user's algorithm may have replaced these parts. Its policy must still act, so only `forward` objects."""
+        wanted = self.state_dict()
+        misfits = [name for name, ours in wanted.items() if name not in tensors or tensors[name].shape != ours.shape]
+        if misfits:
+            self._misfit = misfits[0]
+        else:
+            self.load_state_dict({name: tensors[name] for name in wanted})
 
     def forward(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
         """[N], from every leaf of the observation."""
+        if self._misfit:
+            raise CheckpointError(f"This policy gives no values, as its algorithm saved no fitting {self._misfit}.")
         if self.critics is None:
             scaled = self.model.value(obs, state)
         else:

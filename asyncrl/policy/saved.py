@@ -77,9 +77,9 @@ class Policy:
         with torch.random.fork_rng([]), CPU:  # the caller's random stream and default device are not ours
             self.model = kind.build_model(config, self.spaces)
             self._critic = Critic(kind, config, self.spaces, self.model).float().eval().requires_grad_(False)
-        wanted = self._critic.state_dict()
-        tensors = upgraded(read_tensors(checkpoint), wanted).items()
-        self._critic.load_state_dict({k: v for k, v in tensors if k in wanted or k.startswith("model.")})
+        tensors = upgraded(read_tensors(checkpoint), self._critic.state_dict())
+        self.model.load_state_dict({k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")})
+        self._critic.load(tensors)
         self._read, self._decode = InputReader(self.acting_spaces), ActionDecoder(self.spaces)
         self._read_whole = InputReader(self.spaces)
         self._run_model = ModelRunner(self.model, CPU, taped=config.built_in)
