@@ -49,6 +49,7 @@ def test_commas_split_only_outside_brackets_and_quotes(text, values):
         ({"algo.lr": 1}, {}, "needs a list"),
         ({"algo.lr": "uniform(0,1)"}, {}, "--trials"),
         ({"algo.lr": "loguniform(0,1)"}, {"trials": 2}, "two positive numbers"),
+        ({"seed": [1, 2]}, {"metric": "eval/return_mean"}, "Set eval.every_steps"),
         ({"seed": [1, 1]}, {}, "cannot be told apart"),
         ({"env.kwargs.token": ["first-one", "second-one"]}, {}, "cannot be told apart"),
         ({"seed": [1, 2]}, {"parallel": 2, "http": {"port": 8000}}, "cannot share an http.port"),

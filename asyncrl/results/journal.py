@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import re
 import threading
 from collections import deque
@@ -40,8 +41,8 @@ class Journal:
 
     def _start_over(self, start: bytes) -> None:
         self._start, self._offset = start, 0
-        self._events: deque[Event] = deque(maxlen=_MOST_EVENTS)
-        self._checkpoints: deque[Event] = deque(maxlen=_MOST_CHECKPOINTS)  # or they would crowd out the rest
+        self._events: deque[bytes] = deque(maxlen=_MOST_EVENTS)  # as lines, which take far less memory
+        self._checkpoints: deque[bytes] = deque(maxlen=_MOST_CHECKPOINTS)  # or they would crowd out the rest
         self._evaluations: list[Row] = []
         self._repeated: dict[tuple[Any, ...], _Repeated] = {}
 
@@ -49,7 +50,7 @@ class Journal:
         """The latest, oldest first."""
         with self._lock:
             self._catch_up()
-            return sorted([*self._events, *self._checkpoints], key=lambda event: event["time"])
+            return sorted(map(json.loads, [*self._events, *self._checkpoints]), key=lambda event: event["time"])
 
     def evaluations(self) -> list[Row]:
         with self._lock:
@@ -81,11 +82,11 @@ class Journal:
                     break
                 self._offset += len(line)
                 if (event := parse(line)) and "event" in event and "time" in event:
+                    (self._checkpoints if event["event"] == "checkpoint" else self._events).append(line)
                     self._note(event)
 
     def _note(self, event: Event) -> None:
         name = event["event"]
-        (self._checkpoints if name == "checkpoint" else self._events).append(event)
         if name == "evaluation":
             self._evaluations.append(evaluation_row(event))
         elif name in ("started", "restored"):  # training goes on from a checkpoint, and later policies are gone

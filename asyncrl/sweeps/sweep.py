@@ -63,6 +63,8 @@ class Sweep:
         points = space.extremes() if plan.trials else space.grid()
         configs = [space.config(point) for point in points]
         _require_distinct(space)
+        if plan.metric.startswith("eval/") and not all(config.eval.every_steps for config in configs):
+            raise ConfigError(f"The metric {plan.metric} needs evaluations. Set eval.every_steps.")
         self.shares = sharing.shares(configs, cpu_count(), plan.parallel, plan.trials or len(points))
         spare_index = len(self.shares) * sharing.indices_per_run(configs)
         #: Told what happens, in sentences.
@@ -104,6 +106,8 @@ class Sweep:
                     tasks.create_task(self._search_on(search, share) if search else self._work_through(waiting, share))
         except ExceptionGroup as group:
             raise first_error(group) from None
+        if self.ended < self.total:
+            self.say(f"The search ends after {plural(self.ended, 'trial')}, as it finds no settings left to try.")
         return self._conclude()
 
     async def _work_through(self, waiting: Iterator[Path], share: Share) -> None:

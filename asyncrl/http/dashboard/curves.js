@@ -93,6 +93,6 @@ export class Curves {
       el("label", "Smoothing", el("input", {type: "range", min: 0, max: 0.98, step: 0.02, value: 0,
         oninput: (event) => this.#set({smoothing: Number(event.target.value)})})),
       window ? el("button", {onclick: () => this.#set({window: null})}, "Zoom out") : el("span.soft.extra", "Drag across a chart to zoom"),
-      this.#content.marks.length > 0 && el("span.soft", el("i.mark"), "fault"));
+      axis === "steps" && this.#content.marks.length > 0 && el("span.soft", el("i.mark"), "fault"));
   }
 }

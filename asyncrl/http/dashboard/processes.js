@@ -29,9 +29,9 @@ function processTable(status, restart) {
     el("td.number.extra", child.envs),
     el("td.number", "share" in child && percent(child.share)),
     el("td.number.extra", child.memory_mb > 0 && `${number(Math.round(child.memory_mb))} MB`),
-    el("td.number", child.restarts),
+    el("td.number.extra", child.restarts),
     el("td", "id" in child && restart && el("button", {onclick: () => restart(child.id)}, "Restart"))));
-  const figures = [["pid", ".extra"], ["envs", ".extra"], ["steps", ""], ["memory", ".extra"], ["restarts", ""]];
+  const figures = [["pid", ".extra"], ["envs", ".extra"], ["steps", ""], ["memory", ".extra"], ["restarts", ".extra"]];
   const headings = ["who", ...onCluster ? ["node"] : [], "state", ...figures.map(([text, kind]) => el(`th.number${kind}`, text)), ""];
   return el("div", {id: "processes"}, table(headings, rows));
 }

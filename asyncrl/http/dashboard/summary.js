@@ -13,21 +13,21 @@ const RECENT_S = 30;
 function alerts({status, events}) {
   const {error, outage} = status;
   const isRecent = (event) => stepOf(event) === status.steps || Date.now() / 1000 - event.time < RECENT_S;
-  const latest = hasEnded(status) ? null : events.findLast((event) => ["warning", "fault", "restored", "code_changed"].includes(event.event));
+  const latest = hasEnded(status) || outage ? null : events.findLast((event) => ["warning", "fault", "restored", "code_changed"].includes(event.event));
   return [
     error && el("section.alert.bad", {id: "error"}, el("h2", `The run failed at step ${number(status.steps)}`), el("pre", error.report)),
     outage && el("section.alert.bad", {id: "outage"}, `${plural(outage.envs_down, "env")} down for ${duration(outage.since_s)}: ${firstLine(outage.cause)}`),
     latest && isRecent(latest) && el("section.alert.warn", {id: "recent"},
-      report("recent", `${firstLine(latest.message)}${latest.where ? ` At ${latest.where}` : ""}`, latest.report)),
+      report("recent", `${firstLine(latest.message)}${latest.where ? ` (${latest.where})` : ""}`, latest.report)),
   ];
 }
 
-function outcome({state, reason, waiting_for, checkpoint, bottleneck}) {
+function outcome({state, reason, waiting_for, checkpoint, bottleneck, outage}) {
   const saved = checkpoint ? `The last checkpoint is from step ${number(checkpoint.steps)}.` : "There is no checkpoint.";
   if (state === "finished") return `Finished on reaching ${reason}. ${saved}`;
   if (state === "stopped") return `Stopped ${REASONS[reason] ?? `by ${reason}`}. ${saved}`;
   if (state === "failed") return saved;
-  return [bottleneck?.slow_worker && bottleneck.advice, waiting_for && `Waiting for ${waiting_for}.`].filter(Boolean).join(" ") || saved;
+  return [!outage && bottleneck?.slow_worker && bottleneck.advice, waiting_for && `Waiting for ${waiting_for}.`].filter(Boolean).join(" ") || saved;
 }
 
 export function summary(view) {
