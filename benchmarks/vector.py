@@ -56,8 +56,8 @@ def puffer(env_id, count, seconds):
 
     env_id = env_id.replace("-v5", "-v4")  # the newest that its Gymnasium has
 
-    def wrapped(buf=None, **_):
-        return pufferlib.emulation.GymnasiumPufferEnv(gymnasium.make(env_id), buf=buf)
+    def wrapped(**_):
+        return pufferlib.emulation.GymnasiumPufferEnv(gymnasium.make(env_id))
 
     def vector(workers):
         backend = pufferlib.vector.Multiprocessing
