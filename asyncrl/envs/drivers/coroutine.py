@@ -204,7 +204,7 @@ class CoroutineDriver(Driver):
                     waiting.sort(key=lambda task: task.position)
             if self._full and self._writer.room and not (self._in_step and self._ready):
                 self._hand_in()
-            if self._ready and (self._writer.room or not self._in_step):
+            if self._ready and self._writer.room:  # without a slot, the run may have no use for more steps
                 self._give_actions()
         except BaseException as error:
             self._fail_worker(error)
