@@ -14,7 +14,7 @@ import cloudpickle
 from asyncrl.config import Config
 from asyncrl.config.evaluation import evaluation_config
 from asyncrl.config.schema import EvalEnvConfig
-from asyncrl.config.secrets import Redactor
+from asyncrl.config.secrets import Redactor, secret_values
 from asyncrl.config.stored import as_settings, env_objects
 from asyncrl.config.templates import restore
 from asyncrl.errors import ConfigError, Fault
@@ -62,7 +62,8 @@ class PackedEnv:
                 "env's constructor, and not in what it or its arguments refer to."
             ) from error
         unexpanded = None
-        if any(path[0] == "env" for path in config._templates):
+        arguments = [env.kwargs, *(each.kwargs for each in env.wrappers)]
+        if any(path[0] == "env" for path in config._templates) or secret_values(arguments, ("kwargs",)):
             given = restore({"env": as_settings(env)}, config._templates)["env"]
             wrappers = [(wrapper["id"], wrapper["kwargs"]) for wrapper in given["wrappers"]]
             unexpanded = cloudpickle.dumps((source, given["kwargs"], wrappers))

@@ -28,7 +28,7 @@ class EnvRecipe:
     first_index: int = 0
     info_sums: tuple[str, ...] = ()
     edition: int = EDITION
-    #: The payload with `${env:NAME}` unexpanded, if it has any, for storing.
+    #: The payload with `${env:NAME}` unexpanded, for storing. None if it has neither those nor a secret.
     unexpanded: bytes | None = None
 
     def as_stored(self, meta: dict[str, Any]) -> EnvRecipe:

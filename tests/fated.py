@@ -21,6 +21,7 @@ class Fated(gymnasium.Env):
 
     def __init__(self, one_in, how="raise", memory="episode", noisy=False, password=None):
         self.one_in, self.how, self.memory, self.noisy = one_in, how, memory, noisy
+        self.password = password
         self.history = self.t = self.level = 0
 
     def reset(self, *, seed=None, options=None):
@@ -36,8 +37,8 @@ class Fated(gymnasium.Env):
         self.t += 1
         self.history = (self.history * 1_000_003 + int(action) + self.level + 1) % 2_147_483_647
         obs = self.observe()
-        if self.t == 5 and os.path.exists("storm"):  # noqa: PTH110
-            raise ConnectionError("the line is down")
+        if (self.t == 5 and os.path.exists("storm")) or os.path.exists("hurricane"):  # noqa: PTH110
+            raise ConnectionError(f"the line is down for {self.password}")
         if self.one_in and self.history % self.one_in == 0:
             if self.how == "segfault":
                 ctypes.string_at(0)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -116,3 +117,56 @@ async def test_what_was_set_holds_in_every_later_episode(tmp_path, kind):
 
     async with asyncrl.start(dir="run", resume=True) as run:
         assert await run.get_attr("level") == [2] * 3 and await run.get_attr("noise") == [0.5] * 3
+
+
+class Fragile(Levelled):
+    """It can neither be built nor step while the file `down` exists. A `table` is the order to crash."""
+
+    table = None
+
+    def __init__(self, env_index):
+        super().__init__(env_index)
+        self.connect()
+
+    def connect(self):
+        if Path("down").exists():
+            raise ConnectionError("down")
+
+    def step(self, action):
+        self.connect()
+        if self.table is not None:
+            os.abort()
+        return super().step(action)
+
+    def load(self, name):
+        self.level = int(Path(name).read_text())
+
+
+SMALL = {
+    "env": {"count": 2},
+    "workers": {"count": 1, "inference": "central"},
+    "algo": {"rollout_steps": 8, "epochs": 1},
+}
+
+
+async def test_a_call_in_an_outage_is_kept_for_later_and_one_that_stops_a_resume_is_named(tmp_path):
+    (tmp_path / "level").write_text("7")
+    async with asyncrl.start(env("Fragile", "test_calls"), dir="run", total_steps=10**9, **SMALL) as run:
+        await until(lambda: run.status()["steps"])
+        (tmp_path / "down").touch()
+        await until(lambda: run.status()["outage"])
+        assert await run.call("load", "level") == [None, None]
+        (tmp_path / "down").unlink()
+        await until(lambda: not run.status()["outage"])
+        assert await run.get_attr("level") == [7, 7]
+    (tmp_path / "level").unlink()
+    with pytest.raises(asyncrl.RunFailed, match=r"remembers: 'load'.* delete calls\.pickle"):
+        await asyncrl.train(dir="run", resume=True)
+
+
+async def test_a_crash_after_a_call_with_large_arguments_can_be_reproduced(cli):
+    async with asyncrl.start(env("Fragile", "test_calls"), dir=cli.folder / "run", total_steps=10**9, **SMALL) as run:
+        await until(lambda: run.status()["steps"])
+        await run.set_attr("table", bytes(1_000_000))
+        await until(lambda: run.status()["restarts"] >= 2)
+    assert "SIGABRT" in cli("reproduce", "run", code=1).stdout

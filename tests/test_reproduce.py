@@ -28,6 +28,7 @@ def fated(tmp_path):
 def raises_again(stored, whole_life):
     reproducer = Reproducer(Heartbeat())
     reproducer.on_difference = lambda where: None
+    reproducer.before_last_call = lambda: None
     reproducer.load(stored.recipe, Seeds(0))
     try:
         reproducer.repeat(stored.journal, stored.fault.phase, whole_life)
@@ -89,7 +90,12 @@ def test_a_fault_from_the_outside_world_is_said_not_to_recur(cli, monkeypatch, n
     words = (f"env.kwargs={{one_in: null, noisy: {str(noisy).lower()}}}", "env.kwargs.password=${env:PASSWORD}")
     run = cli.run("fated.py:Fated", *SMALL, *words, "workers.max_restarts=0", code=1)
     assert not any(b"hunter2" in path.read_bytes() for path in run.dir.glob("faults/*"))
-    (cli.folder / "storm").unlink()
+    for options in ((), ("--pdb",)):
+        again = cli("reproduce", "run", *options, input="q\n", code=1)
+        assert "down for ${env:PASSWORD}" in again.stdout and "hunter2" not in again.stdout + again.stderr
+    (cli.folder / "storm").rename(cli.folder / "hurricane")
+    assert "It failed at another point" in cli("reproduce", "run").stdout
+    (cli.folder / "hurricane").unlink()
     said = cli("reproduce", "run").stdout
     assert "did not recur" in said and where in said
 

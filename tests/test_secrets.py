@@ -26,6 +26,8 @@ def test_only_the_owners_config_file_holds_a_secret_and_the_run_still_goes_on(cl
     holders = [path for path, data in contents(cli.folder).items() if any(secret in data for secret in secrets)]
     assert holders == [run.dir / "config.yaml"] and stat.S_IMODE(holders[0].stat().st_mode) == 0o600
 
+    (cli.folder / "failed").unlink()
+    assert "refused: '<secret>', <secret>, <secret>" in cli("reproduce", "run", code=1).stdout
     assert len(cli.json("eval", "run", "--best", "--episodes", 1)["returns"]) == 1
     shared = shutil.copy(run.dir / "checkpoints/best.ckpt", cli.folder)
     assert "env.kwargs.api_key: holds a secret" in cli("eval", shared, code=2).stderr

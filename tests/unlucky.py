@@ -21,20 +21,34 @@ class Unlucky(gymnasium.Wrapper):
     """One step in `one_in` raises or segfaults, before it is taken. The file `tally` gets a byte for each that is.
 
     While the file `down` exists, the envs in `down_envs`, or else all, can neither be built nor step.
+    They find that out after `refusal_s`, and by a segfault if that is `how` they fail.
     """
 
     def __init__(
-        self, env_index, one_in=None, how="raise", delay_s=0, tally=None, down=None, down_envs=None, game=None
+        self,
+        env_index,
+        one_in=None,
+        how="raise",
+        delay_s=0,
+        tally=None,
+        down=None,
+        down_envs=None,
+        game=None,
+        refusal_s=0,
     ):
         super().__init__(gymnasium.make(game) if game else Counting(env_index))
         self.chance, self.how, self.delay_s = 1 / one_in if one_in else 0, how, delay_s
         self.down = down if down_envs is None or env_index in down_envs else None
+        self.refusal_s = refusal_s
         self.luck = random.Random(LUCK.random())
         self.connect()
         self.tally = tally and os.open(tally, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def connect(self):
         if self.down and os.path.exists(self.down):  # noqa: PTH110
+            time.sleep(self.refusal_s)
+            if self.how == "segfault":
+                ctypes.string_at(0)
             raise ConnectionRefusedError("the database is starting up")
 
     def step(self, action):

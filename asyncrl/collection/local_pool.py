@@ -6,7 +6,7 @@ import asyncio
 import time
 
 from asyncrl.collection.inference.handle import InferenceHandle
-from asyncrl.collection.placement import Placement, WorkerLife, place, regroup, share_envs
+from asyncrl.collection.placement import Placement, WorkerLife, most_workers, place, regroup, set_apart, share_envs
 from asyncrl.collection.pool import CollectionPlan, Pool, SlotSource
 from asyncrl.collection.worker.handle import WorkerHandle
 from asyncrl.context import Context
@@ -101,13 +101,19 @@ class LocalPool(Pool):
             self._start_inference()
             message = "Workers keep crashing, so replacements use central inference, which lets them start sooner."
             self.context.events.emit("regrouped", message)
-        if parts > 1:
+        if parts == 1 or len(self.workers) >= most_workers(self.context.cores, central=central):
+            return
+        if life.culprit is None:
             first, *others = share_envs(len(worker.envs), parts, worker.envs.start)
             message = f"{worker.name.capitalize()} keeps crashing, so its {len(worker.envs)} envs are shared among "
-            self.context.events.emit("regrouped", f"{message}{plural(parts, 'worker')}.", worker=worker.number)
-            worker.envs = first
-            for share in others:
-                self._start_worker(self._number_for(share), share).ready.set()
+            message += f"{plural(parts, 'worker')}."
+        else:
+            first, *others = set_apart(worker.envs, life.culprit)
+            message = f"Env {life.culprit} keeps taking its worker down, so it gets one to itself."
+        self.context.events.emit("regrouped", message, worker=worker.number)
+        worker.envs = first
+        for share in others:
+            self._start_worker(self._number_for(share), share).ready.set()
 
     async def ask(self, call: EnvCall, envs: set[int]) -> Answers:
         asked = (worker.call(call) for worker in self.workers if not envs.isdisjoint(worker.envs))

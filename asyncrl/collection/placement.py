@@ -40,6 +40,8 @@ class WorkerLife:
     steps: int
     episodes: int
     seconds: float
+    #: An env that was lost in its call twice with no step between.
+    culprit: int | None = None
 
 
 def with_env_count(config: Config) -> Config:
@@ -88,16 +90,26 @@ def regroup(
     """Among how many workers to share a crashed one's envs, and whether they use the inference server.
 
     A crash cuts the episode of every env in its process, and a replacement with a policy of its own must load torch.
-    `crashes` and `envs` are those of the whole machine.
+    `crashes` and `envs` are those of the whole machine. A culprit gets a worker to itself, between its neighbours'.
     """
+    if life.culprit is not None and life.envs > 1 and placement.may_split:
+        return 3, central or placement.may_centralise
     if crashes < _RECURRING_CRASHES or not life.steps:
         return 1, central
     # A crash should cut at most a tenth as many episodes as finished, unless they are very long anyway.
     wanted = math.ceil(10 * life.envs / max(life.episodes, 1)) if life.steps < _LONG_LIFE_STEPS * life.envs else 1
     wanted = min(wanted, _MOST_PARTS, life.envs) if placement.may_split else 1
     central = central or (placement.may_centralise and (wanted > 1 or life.seconds < _SHORT_LIFE_S))
-    most_workers = cores * (_MOST_WAITERS_PER_CORE if central else _MOST_POLICIES_PER_CORE)
-    return max(1, min(wanted, life.envs // math.ceil(envs / most_workers))), central
+    return max(1, min(wanted, life.envs // math.ceil(envs / most_workers(cores, central=central)))), central
+
+
+def most_workers(cores: int, *, central: bool) -> int:
+    return cores * (_MOST_WAITERS_PER_CORE if central else _MOST_POLICIES_PER_CORE)
+
+
+def set_apart(envs: range, culprit: int) -> list[range]:
+    """Adjacent runs of env indices, of which one holds only `culprit`."""
+    return [share for ends in pairwise((envs.start, culprit, culprit + 1, envs.stop)) if (share := range(*ends))]
 
 
 def share_envs(envs: int, workers: int, first: int = 0) -> list[range]:

@@ -35,6 +35,13 @@ def masked(path: KeyPath, value: Any) -> Any:
     return _INSIDE.sub(_mask_password, value)
 
 
+def secret_values(tree: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """The values in `tree` that hold a secret, by their paths."""
+    leaves: dict[KeyPath, Any] = {}
+    map_leaves(tree, leaves.setdefault, path)
+    return {path: value for path, value in leaves.items() if _secrets_in(path, value)}
+
+
 def unmasked(settings: dict[str, Any], private: dict[str, Any]) -> dict[str, Any]:
     """`settings` with each masked value taken from `private`, if it is the same there but for the secret."""
     known: dict[KeyPath, Any] = {}

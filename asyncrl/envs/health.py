@@ -7,14 +7,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from asyncrl.errors import Fault
+from asyncrl.errors import Fault, Phase
 from asyncrl.process.timing import GiveUp
 from asyncrl.rollout.data import Array
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 30.0
 #: An env that has never worked gets at least so many tries, and more while they are quick.
 _FEWEST_TRIES, _MOST_TRIES, _TRYING_S = 3, 8, 3.0
+#: The time for one that is slow to fail its launch, when another env has started.
+_TRYING_TO_LAUNCH_S = 20.0
 _SAME_STEP_TIMES = 3
+#: Errors that come from a mistake in code, and not from a simulator that misbehaves.
+_MISTAKES = (
+    "AssertionError", "AttributeError", "IndexError", "KeyError", "NameError", "NotImplementedError",
+    "TypeError", "UnboundLocalError", "ZeroDivisionError",
+)  # fmt: skip
 #: An env is down once it has failed twice with no step between, and that long ago.
 _DOWN_AFTER_S = 1.0
 _JITTER = random.Random()  # the global generator is the envs', and is seeded
@@ -62,7 +69,10 @@ class EnvHealth:
         self._last_cut: dict[int | range, tuple[Fault, int]] = {}
         self._furthest_step = 0
         self._episodes_cut = 0
+        self._first_cuts: dict[tuple[str, ...], Fault] = {}
         self._warned = False
+        #: Set by the owner once an env has been built and reset.
+        self.any_started = False
 
     def record(self, now: float, fault: Fault, envs: range, steps: int | None = None) -> GiveUp | None:
         """Note a fault that stopped `envs`, and say whether it shows a bug. `steps` is their count at the time."""
@@ -77,9 +87,16 @@ class EnvHealth:
             if env in blamed:
                 failures.own += 1
                 failures.first_own = failures.first_own or fault
-        return self._never_worked(now, self._failures[blamed[0]]) or self._same_step_again(
-            fault, envs if fault.env is None else fault.env
+        return (
+            self._never_worked(now, self._failures[blamed[0]], fault)
+            or self._same_step_again(fault, envs if fault.env is None else fault.env)
+            or self._same_mistake_again(fault)
         )
+
+    def keeps_failing(self, env: int) -> bool:
+        """Whether an env that used to work has been at fault twice since its last step."""
+        failures = self._unrecovered(env)
+        return failures is not None and failures.steps > 0 and failures.own > 1
 
     def failures_in_a_row(self, envs: range) -> int:
         """Of the one among `envs` that has the fewest."""
@@ -101,7 +118,7 @@ class EnvHealth:
 
     def take_warning(self, latest: Fault) -> Fault | None:
         """Once, when faults end more episodes than the envs do. A single outage is not enough for that."""
-        if self._warned or self._episodes_cut < 20 + 3 * len(self.steps):
+        if self._warned or not self._many_are_cut:
             return None
         if self._episodes_cut <= (finished := int(self.episodes.sum())):
             return None
@@ -113,18 +130,24 @@ class EnvHealth:
         )
         return Fault("exception", "loses most of its episodes", detail, advice=advice)
 
+    @property
+    def _many_are_cut(self) -> bool:
+        return self._episodes_cut >= 20 + 3 * len(self.steps)
+
     def _unrecovered(self, env: int) -> _Failures | None:
         failures = self._failures.get(env)
         return failures if failures and failures.steps == self.steps[env] else None
 
-    def _never_worked(self, now: float, failures: _Failures) -> GiveUp | None:
-        tried_enough = failures.own >= _MOST_TRIES or now - failures.since >= _TRYING_S
+    def _never_worked(self, now: float, failures: _Failures, latest: Fault) -> GiveUp | None:
+        launching = self.any_started and latest.kind == "exception" and latest.phase in (Phase.BUILD, Phase.RESET)
+        trying_s = _TRYING_TO_LAUNCH_S if launching else _TRYING_S
+        tried_enough = failures.own >= _MOST_TRIES or now - failures.since >= trying_s
         if failures.steps == 0 and failures.first_own and failures.own >= _FEWEST_TRIES and tried_enough:
             return GiveUp(failures.first_own, f"it failed {failures.own} times in a row and has never taken a step")
         return None
 
     def _same_step_again(self, fault: Fault, env: int | range) -> GiveUp | None:
-        # A first step that fails is a failure to start. And an episode that got further shows that there is no wall.
+        # A first step that fails is a failure to start. If any episode got past this step, the step is not the cause.
         if fault.step is None or fault.step == 1 or self.episodes.any():
             return None
         self._furthest_step = max(self._furthest_step, fault.step)
@@ -137,4 +160,14 @@ class EnvHealth:
         reason = (
             f"it failed at step {fault.step:,} of its episode {times + 1} times in a row, and no episode has finished"
         )
+        return GiveUp(replace(first, episodes_cut=0), reason)
+
+    def _same_mistake_again(self, fault: Fault) -> GiveUp | None:
+        """Such as a KeyError on each episode's last step, which comes at no fixed time."""
+        if not fault.episodes_cut or len(self._first_cuts) > 1 or self.episodes.any():
+            return None
+        first = self._first_cuts.setdefault(fault.signature, fault)
+        if len(self._first_cuts) > 1 or not self._many_are_cut or first.detail.partition(":")[0] not in _MISTAKES:
+            return None
+        reason = f"this one error has cut {self._episodes_cut:,} episodes, and none has finished"
         return GiveUp(replace(first, episodes_cut=0), reason)

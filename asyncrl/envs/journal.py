@@ -10,8 +10,8 @@ from __future__ import annotations
 import pickle
 import random
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from asyncrl.rollout.writer import ALL, Positions
 
 _HEADER_BYTES, _NOTES_BYTES, _MOST_NOTES_BYTES = 1 << 16, 1 << 22, 1 << 18
 _FIRST, _COUNT, _ACTIVE, _FORMAT_BYTES = range(4)
-_MOST_EVENTS = 64
+_MOST_EVENTS, _MOST_ARGUMENT_BYTES = 64, 1024
 #: Marks cost time, so they are made at most this often, unless that env's last one is half way out of its ring.
 _MARK_EVERY_S = 0.05
 _SAMPLED_VALUES = 256
@@ -57,6 +57,10 @@ class Life:
     #: Each with the number of the entry that it came before. They are not `complete` once the oldest are dropped.
     events: list[tuple[int, Reset | Mark | EnvCall]] = field(default_factory=list)
     complete: bool = True
+
+    def with_calls(self, change: Callable[[EnvCall], EnvCall]) -> Life:
+        events = [(entry, change(event) if isinstance(event, EnvCall) else event) for entry, event in self.events]
+        return replace(self, calls=tuple(map(change, self.calls)), events=events)
 
     def last_start(self) -> int | None:
         """The place in `events` of the latest from which an episode can be played again."""
@@ -188,15 +192,26 @@ class Journal:
             found = _generators(env, with_globals=len(self.envs) == 1)
             self.note(index, Mark({name: _state_of(generator) for name, generator in found}))
 
-    def recording(self, index: int | None) -> bytes | None:
-        """That env's `Recording`, pickled. None stands for the vector that was called last."""
+    def recording(self, index: int | None, known_calls: Iterable[EnvCall] = ()) -> bytes | None:
+        """That env's `Recording`, pickled. None stands for the vector that was called last.
+
+        Another process finds no large arguments of calls here, and has to know them.
+        """
         index = self._header[_ACTIVE] if index is None else index
         if index not in self.envs:
             return None
-        position = index - self.envs.start
+        if index in self._lives:
+            return pickle.dumps(self._extract(self._lives[index]))
+        position, known = index - self.envs.start, {call.number: call for call in known_calls}
         if not (length := int(self._lengths[position])):
             return None
-        return pickle.dumps(self._extract(pickle.loads(self._notes[position, :length].tobytes())))
+        life: Life = pickle.loads(self._notes[position, :length].tobytes())
+        try:
+            return pickle.dumps(
+                self._extract(life.with_calls(lambda call: call if call.arguments else known[call.number]))
+            )
+        except KeyError:
+            return None
 
     def _extract(self, life: Life) -> Recording:
         part = self._positions(life.envs)
@@ -208,7 +223,7 @@ class Journal:
     def _write(self, life: Life) -> None:
         self._lives[life.envs.start] = life
         position, room = life.envs.start - self.envs.start, self._notes.shape[1]
-        while len(data := pickle.dumps(life)) > room and _drop_oldest(life):
+        while len(data := pickle.dumps(life.with_calls(_without_large_arguments))) > room and _drop_oldest(life):
             pass
         self._lengths[position] = 0
         if len(data) <= room:
@@ -264,6 +279,10 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return (getattr(generator, "getstate", None) or generator.get_state)()
+
+
+def _without_large_arguments(call: EnvCall) -> EnvCall:
+    return replace(call, arguments=b"") if len(call.arguments) > _MOST_ARGUMENT_BYTES else call
 
 
 def _fixes_episode(event: Reset | Mark | EnvCall) -> bool:

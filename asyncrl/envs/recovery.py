@@ -18,6 +18,8 @@ from asyncrl.process.serve import fault_from
 NOT_AN_ENVS_FAULT = (Interrupted, NeedsFreshProcess, ConfigError, GeneratorExit)
 _TRIES_IN_PLACE = 3
 _TICK_S = 0.05
+#: After a failed rebuild, the envs that work get this many times as long as it took.
+_WORK_PER_FAILED_TRY = 5
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Recovery:
         self._local, self._count, self._longest_pause_s, self._notify = local, count, longest_pause_s, notify
         self._failures: dict[int, _Failures] = {}
         self._any_worked = False
+        self._resting_until = 0.0
         #: The envs that are down, with the time at which each is to be built again.
         self.down: dict[range, float] = {}
 
@@ -71,7 +74,7 @@ class Recovery:
         self.down[envs] = time.monotonic() + pause_s
         # A fresh process is free of whatever this one has cached or leaked, and with every env down it loses nothing.
         tries = _TRIES_IN_PLACE if self._any_worked else 1
-        if sum(map(len, self.down)) == self._count and all(self._in_a_row(each) >= tries for each in self.down):
+        if self._all_are_down and all(self._in_a_row(each) >= tries for each in self.down):
             raise NeedsFreshProcess
         if (
             failures.steps
@@ -84,7 +87,9 @@ class Recovery:
     def rebuild_due(self, build: Callable[[range], None], steps: Callable[[range], int]) -> None:
         """Try `build` once on each env whose pause is over."""
         now = time.monotonic()
-        for envs in [envs for envs, due in self.down.items() if due <= now]:
+        for envs in sorted((envs for envs in self.down if self._due(envs) <= now), key=self.down.__getitem__):
+            if (started := time.monotonic()) < self._due(envs):
+                continue
             self._local.heartbeat.proceed(Phase.BUILD)
             if self._in_a_row(envs) > 1:
                 gc.collect()  # an env that was only half built may hold a port until it is collected
@@ -93,13 +98,24 @@ class Recovery:
             except BaseException as error:
                 self.report(envs, self.describe(error), steps(envs))
                 self.discard(envs, error)
+                if steps(envs) and not self._all_are_down:
+                    self._resting_until = (ended := time.monotonic()) + _WORK_PER_FAILED_TRY * (ended - started)
             else:
                 del self.down[envs]
 
     def wait(self) -> None:
         """Sleep for a moment, but not past the next rebuild."""
         self._local.heartbeat.proceed(Phase.LOOP)
-        time.sleep(min(_TICK_S, max(0.0, min(self.down.values()) - time.monotonic())))
+        time.sleep(min(_TICK_S, max(0.0, min(map(self._due, self.down)) - time.monotonic())))
+
+    @property
+    def _all_are_down(self) -> bool:
+        return sum(map(len, self.down)) == self._count
+
+    def _due(self, envs: range) -> float:
+        """A try holds up the whole process, so envs that keep failing must leave time for the others."""
+        rests = self._resting_until > self.down[envs] and self._in_a_row(envs) > 1 and not self._all_are_down
+        return self._resting_until if rests else self.down[envs]
 
     def _in_a_row(self, envs: range) -> int:
         failures = self._failures.get(envs.start)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from typing_extensions import TypeVar
 from asyncrl.context import Context
 from asyncrl.envs.health import EnvHealth, pause_before_retry
 from asyncrl.envs.journal import Journal
-from asyncrl.envs.messages import EnvFailed, EnvRules, EnvSlow
+from asyncrl.envs.messages import EnvCall, EnvFailed, EnvRules, EnvSlow
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
@@ -47,6 +48,11 @@ class EnvProcess(RunProcess[S]):
         return EnvRules(*(getattr(self.context.config.workers, rule.name) for rule in fields(EnvRules)))
 
     @property
+    def known_calls(self) -> Iterable[EnvCall]:
+        """Calls whose arguments the journal may have had no room for."""
+        return ()
+
+    @property
     def envs_alive(self) -> int:
         child = self.child
         return child.heartbeat.cells[ENVS_ALIVE] if child and child in self.context.children.live else 0
@@ -62,7 +68,7 @@ class EnvProcess(RunProcess[S]):
         spare = self.child.heartbeat.spare if self.child else None
         if not fault.journal and not fault.reproduce and spare and fault.phase is not None and fault.phase.in_env:
             with contextlib.suppress(Exception):  # a crash may have scribbled on it
-                fault = replace(fault, journal=Journal(spare).recording(fault.env))
+                fault = replace(fault, journal=Journal(spare).recording(fault.env, self.known_calls))
         return replace(self.context, recipe=self.recipe).kept(fault)
 
     def count_restart(self, fault: Fault, who: str) -> None:

@@ -11,6 +11,8 @@ from asyncrl.storage.checkpoints import Checkpoint
 
 #: How often something is tried. A hang takes a whole deadline, so it counts for several.
 _TRIES, _TRIES_PER_HANG = 8, 3
+#: Once so many episodes have failed and none has finished, each of the others is tried only twice.
+_HOPELESS = 2
 
 
 class Job:
@@ -48,7 +50,8 @@ class Job:
         """A fault cut this episode. Returns whether it is tried again."""
         faults = self._cuts[episode]
         faults.append(fault)
-        if again := _may_try_again(faults):
+        hopeless = len(self.failed) >= _HOPELESS and not self.finished and len(faults) > 1
+        if again := _may_try_again(faults) and not hopeless:
             self._pending.appendleft(episode)
         else:
             self.failed[episode] = faults[0]

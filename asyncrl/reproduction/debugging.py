@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pdb
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
@@ -19,12 +20,19 @@ from asyncrl.seeds import Seeds
 from asyncrl.storage.faults import StoredFault
 
 
-def debug_here(stored: StoredFault, *, whole_life: bool) -> tuple[bool, str]:
+def debug_here(stored: StoredFault, redact: Callable[[str], str], *, whole_life: bool) -> tuple[bool, str]:
     """An exception is examined where it was raised. For any other fault, stop as the failing call begins."""
     reproducer, differences = Reproducer(Heartbeat()), list[str]()
     reproducer.on_difference = differences.append
-    if stored.fault.kind != "exception":
-        reproducer.before_last_call = _stop_in_users_code  # type: ignore[method-assign]
+    reached_last_call = False
+
+    def before_last_call() -> None:
+        nonlocal reached_last_call
+        reached_last_call = True
+        if stored.fault.kind != "exception":
+            _stop_in_users_code()
+
+    reproducer.before_last_call = before_last_call  # type: ignore[method-assign]
     try:
         reproducer.load(stored.recipe, Seeds(0))
         reproducer.repeat(stored.journal, stored.fault.phase, whole_life)
@@ -33,10 +41,12 @@ def debug_here(stored: StoredFault, *, whole_life: bool) -> tuple[bool, str]:
     except (Exception, SystemExit) as error:
         if isinstance(error, pdb.bdb.BdbQuit):  # type: ignore[attr-defined]
             return True, "The debugger was left before the call had ended."
-        fault = replace(fault_from(error, reproducer.heartbeat.read()), who="the env")
+        fault = replace(fault_from(error, reproducer.heartbeat.read()), who="the env").scrubbed(redact)
         if fault.kind == "exception" and error.__traceback__:
             print(fault.report(), file=sys.stderr)
             pdb.post_mortem(_users_part(error.__traceback__))
+        if not reached_last_call:
+            return False, explain_absence(stored, next(iter(differences), None), fault)
         return True, fault.report()
     finally:
         sys.settrace(None)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from asyncrl.config.secrets import Redactor
 from asyncrl.config.validate import validate
 from asyncrl.context import Context, SetOnce
 from asyncrl.envs.journal import Recording
@@ -33,6 +34,7 @@ class _ReproducerHandle(EnvProcess["Reproducer"]):
         self._stored, self._whole_life = stored, whole_life
         self.outcome: SetOnce[list[Fault]] = SetOnce()
         self.first_difference: str | None = None
+        self.reached_last_call = False
 
     async def work(self, child: Child[Reproducer]) -> None:
         await self.load(child, self.context.seeds)
@@ -40,7 +42,8 @@ class _ReproducerHandle(EnvProcess["Reproducer"]):
         self.outcome.settle([])
         await asyncio.Future()
 
-    def on_notice(self, notice: str) -> None:
+    def on_notice(self, notice: str | None) -> None:
+        self.reached_last_call |= notice is None
         self.first_difference = self.first_difference or notice
 
     def judge(self, fault: Fault) -> float:
@@ -53,23 +56,28 @@ def reproduce(folder: Path, number: int | None, *, debug: bool, listener: Callab
     """Whether the fault recurred, and what to tell the user."""
     stored = faults.read(folder.absolute(), number)
     attempts = _attempts(pickle.loads(stored.journal), stored.number)
+    # The env's arguments are given only so that the secrets among them are masked.
+    arguments = pickle.loads(stored.recipe.unexpanded)[1:] if stored.recipe.unexpanded else ()
+    config = validate({"workers": stored.deadlines, "env": {"kwargs": {"arguments": arguments}}}, needs_env=False)
+    redact = Redactor(config)
     # The env may read files by relative paths.
     with contextlib.chdir(stored.cwd if Path(stored.cwd).is_dir() else "."):
         for whole_life in attempts:
-            context = Context.create(validate({"workers": stored.deadlines}, needs_env=False), 0)
+            context = Context.create(config, 0)
             context.recipe = stored.recipe
             context.events.listeners.append(listener)
             context.events.emit("repeating", f"Repeating fault {stored.number}: {stored.fault.message}")
             handle = _ReproducerHandle(context, stored, whole_life=whole_life)
             # With only one way to try, a debugger need not wait for a supervised attempt.
-            found = [stored.fault] if debug and len(attempts) == 1 else asyncio.run(_attempt(handle))
-            if found and _is_same(found[0], stored.fault):
+            at_once = debug and len(attempts) == 1
+            found = [] if at_once else asyncio.run(_attempt(handle))
+            if at_once or (found and handle.reached_last_call and _is_same(found[0], stored.fault)):
                 if debug:
                     from asyncrl.reproduction.debugging import debug_here
 
-                    return debug_here(stored, whole_life=whole_life)
-                return True, found[0].report()
-    return False, explain_absence(stored, handle.first_difference, found[0] if found else None)
+                    return debug_here(stored, redact, whole_life=whole_life)
+                return True, redact(found[0].report())
+    return False, redact(explain_absence(stored, handle.first_difference, found[0] if found else None))
 
 
 async def _attempt(handle: _ReproducerHandle) -> list[Fault]:
@@ -86,7 +94,7 @@ def explain_absence(stored: faults.StoredFault, first_difference: str | None, ot
         moment = f"step {fault.step:,} of its episode" if fault.step else place
         lines.append(f"The env first behaved otherwise in {moment}, which succeeded. Until then it did just the same.")
     if other:
-        lines.append(f"It failed in another way:\n{replace(other, advice='').report()}")
+        lines.append(f"It failed at another point, or in another way:\n{replace(other, advice='').report()}")
     lines.append(
         "Unless its code has changed, the env depends on something besides its seed and its actions: the outside "
         "world, or a random generator that its seed does not set or that it shares with other envs."

@@ -32,6 +32,7 @@ class Reproducer(EnvService):
 
     def before_last_call(self) -> None:
         """The call that failed comes next."""
+        notify(None)
 
     def repeat(self, journal: bytes, phase: Phase | None, whole_life: bool) -> None:
         """Raises whatever the env does. Without `whole_life`, only the episodes since the latest start are played."""

@@ -1,7 +1,8 @@
 """The files under `faults/`, from which `asyncrl reproduce` repeats a fault.
 
 `fault-N.pickle` has the fault and its env's journal, and names an `env-DIGEST.pickle`, which says how the env was
-built. Both may hold what the user passed to the env, so only their owner can read them.
+built, but for the secrets that `config.yaml` holds. Both may hold what the user passed to the env, so only their
+owner can read them.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.templates import expand
+from asyncrl.config.secrets import secret_values
+from asyncrl.config.sources import from_file
+from asyncrl.config.templates import KeyPath, expand, map_leaves
 from asyncrl.context import Context
 from asyncrl.errors import ConfigError, Fault
 from asyncrl.files import replacing
@@ -29,6 +32,7 @@ _MOST_FILES, _MOST_BYTES = 300, 200 << 20
 #: After so many faults, of the repeats between two writes only the last is kept.
 _ALL_KEPT = 200
 _MOST_KINDS = 50
+_KWARGS = ("kwargs",)
 _DEADLINES = ("start_timeout_s", "reset_timeout_s", "step_timeout_s")
 
 
@@ -134,7 +138,10 @@ def _numbers(folder: Path) -> list[int]:
 
 def _write_recipe(folder: Path, recipe: EnvRecipe) -> str:
     """Without the run's pinned source, so that a fix or a print in the env's file takes effect."""
-    fields = {**vars(recipe), "code": recipe.code.folders, "payload": b"" if recipe.unexpanded else recipe.payload}
+    fields = {**vars(recipe), "code": recipe.code.folders, "secrets": {}}
+    if recipe.unexpanded:
+        fields["payload"] = b""
+        fields["unexpanded"], fields["secrets"] = _without_secrets(recipe.unexpanded, folder.parent)
     data = pickle.dumps(fields)
     path = folder / f"env-{hashlib.sha256(data).hexdigest()[:16]}.pickle"
     if not path.exists():
@@ -148,9 +155,30 @@ def _read_recipe(path: Path) -> EnvRecipe:
 
     fields: dict[str, Any] = pickle.loads(path.read_bytes())
     fields["code"] = pickle.loads(pickle.dumps(Snapshot(folders=fields["code"])))  # which puts them on the path
+    places = fields.pop("secrets")
     if fields["unexpanded"]:
-        expanded, _, unset = expand({"env": pickle.loads(fields["unexpanded"])})
+        known = _secrets_of_run(path.parent.parent)
+        if missing := [place for place in places.values() if place not in known]:
+            raise ConfigError(f"The env needs {'.'.join(map(str, missing[0]))} from the run's {layout.CONFIG}.")
+        env = map_leaves(
+            pickle.loads(fields["unexpanded"]), lambda at, value: known[places[at]] if at in places else value, _KWARGS
+        )
+        expanded, _, unset = expand({"env": env})
         if unset:
             raise ConfigError(f"The env needs the environment variable {next(iter(unset.values()))}, which is not set.")
-        fields["payload"] = cloudpickle.dumps(expanded["env"])
+        fields["payload"], fields["unexpanded"] = cloudpickle.dumps(expanded["env"]), cloudpickle.dumps(env)
     return EnvRecipe(**fields)
+
+
+def _without_secrets(unexpanded: bytes, run_dir: Path) -> tuple[bytes, dict[KeyPath, KeyPath]]:
+    """Leave out the secrets that the run's config file holds, and say where in it each one is."""
+    import cloudpickle
+
+    env, known = pickle.loads(unexpanded), {value: place for place, value in _secrets_of_run(run_dir).items()}
+    places = {at: known[value] for at, value in secret_values(env, _KWARGS).items() if value in known}
+    return cloudpickle.dumps(map_leaves(env, lambda at, value: None if at in places else value, _KWARGS)), places
+
+
+def _secrets_of_run(run_dir: Path) -> dict[KeyPath, Any]:
+    path = run_dir / layout.CONFIG
+    return secret_values(from_file(path, limited=False)) if path.exists() else {}

@@ -155,14 +155,22 @@ def _saved_settings(folder: Path, record: dict[str, Any], checkpoint: Checkpoint
         saved, stored_format = from_text(checkpoint.meta["config"]), checkpoint.meta["format"]
     else:
         return {}, []
-    if (algo := saved.get("algo", {})).get("name") == "a2c" and stored_format == 1:
-        algo["value_weight"] = algo["value_weight"] / 2  # in format 1 it weighed half of the squared error
+    if stored_format == 1:
+        _migrate_format_1(saved)
     # What `auto` chose for the last machine is chosen afresh for this one.
     for key, value in record["chosen"].items():
         section, _, name = key.rpartition(".")
         if (saved.get(section, {}) if section else saved).get(name) == value:
             saved = merge(saved, nest(key, "auto"))
     return saved, folders
+
+
+def _migrate_format_1(saved: Settings) -> None:
+    if (algo := saved.get("algo", {})).get("name") == "a2c":
+        algo["value_weight"] = algo["value_weight"] / 2  # it weighed half of the squared error
+    # Its default would end a run at the first outage. It does not record whether a user chose the same value.
+    if saved.get("workers", {}).get("max_restarts") == 10:
+        saved["workers"]["max_restarts"] = None
 
 
 def _keep_live_changes(settings: Settings, replaced: dict[str, Any]) -> dict[str, Any]:

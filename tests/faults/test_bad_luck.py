@@ -72,6 +72,46 @@ def test_the_envs_that_work_keep_training_and_keep_their_process(cli, kind):
     assert run.stop().metrics[-1]["unseen"] == 0
 
 
+def test_an_env_that_keeps_crashing_gets_a_worker_to_itself(cli):
+    words = ("env.kwargs={down: down, down_envs: [1], how: segfault}", "env.count=3", "algo.rollout_steps=16")
+    run = cli.start(*KINDS["plain"], *AUDITED, *words, "total_steps=1e9")
+    assert len(run.training()["workers"]) == 1
+    (cli.folder / "down").touch()
+    before = run.until(lambda status: (status["outage"] or {}).get("envs_down") == 1)
+    after = run.until(lambda status: status["updates"] > before["updates"] + 2)
+    assert [worker["envs"] for worker in after["workers"]] == [1, 1, 1] and after["outage"]["envs_down"] == 1
+    (cli.folder / "down").unlink()
+    run.until(lambda status: status["outage"] is None)
+
+
+def test_slow_failed_rebuilds_leave_time_for_the_envs_that_work(cli):
+    words = ("env.kwargs={down: down, down_envs: [0, 1], refusal_s: 0.5}", "workers={count: 1, restart_backoff_s: 0.1}")
+    run = cli.start(*KINDS["plain"], *AUDITED, *words, "env.count=3", "algo.rollout_steps=16", "total_steps=1e9")
+    run.training()
+    (cli.folder / "down").touch()
+    before = run.until(lambda status: status["restarts"] >= 6)
+    after = run.until(lambda status: status["restarts"] >= before["restarts"] + 2)
+    assert after["steps"] - before["steps"] > 100, "and not one step for each try"
+
+
+LAUNCHING = """
+import os, time, gymnasium
+def make(env_index):
+    if env_index == 1:
+        with open("tries", "a") as file:
+            file.write(".")
+        if os.path.getsize("tries") <= 4:
+            time.sleep(1.1)
+            raise ConnectionError("the simulator did not come up")
+    return gymnasium.make("CartPole-v1")
+"""
+
+
+def test_slow_bad_luck_at_launch_is_no_bug_if_another_env_started(cli):
+    (cli.folder / "launching.py").write_text(LAUNCHING)
+    assert cli.run("launching.py:make", *QUICK, "total_steps=32").summary["restarts"] == 4
+
+
 @pytest.mark.slow
 def test_where_crashes_recur_workers_get_smaller_and_start_sooner(cli):
     words = ("env.kwargs={one_in: 1500, how: segfault}", "env.count=64", "total_steps=20000")
@@ -118,6 +158,12 @@ def test_an_env_that_raises_in_every_episode_is_a_bug(cli, at, why):
     error = run.summary["error"]
     assert "past the end of the data" in error["message"] and error["where"].endswith("wall.py:13")
     assert why in error["outcome"] and error["step"] == at and run.summary["steps"] < 400
+
+
+def test_one_mistake_that_cuts_every_episode_at_varying_steps_is_a_bug(cli):
+    (cli.folder / "wall.py").write_text(WALL)
+    error = cli.run("wall.py:Wall", *QUICK, "env.kwargs.at=null", "total_steps=1e6", code=1).summary["error"]
+    assert "past the end of the data" in error["message"] and "none has finished" in error["outcome"]
 
 
 def test_faults_that_cut_most_episodes_are_said_to(cli):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault, Phase
 from asyncrl.process.child import Child, ChildFault
 from asyncrl.rollout.data import Array
+from asyncrl.storage.layout import CALLS
 from asyncrl.telemetry.status import WorkerStatus
 
 if TYPE_CHECKING:
@@ -37,6 +39,10 @@ class WorkerHandle(EnvGroup["Worker"]):
         self._started_at, self._inherited_episodes = 0.0, 0
         self._latest_call = 0
         self._crashed: WorkerLife | None = None
+
+    @property
+    def known_calls(self) -> Iterable[EnvCall]:
+        return self._pool.remembered.values()
 
     async def work(self, child: Child[Worker]) -> None:
         if self._crashed:  # only now, with its envs gone, can other workers take some
@@ -63,12 +69,15 @@ class WorkerHandle(EnvGroup["Worker"]):
             self._give_back()
 
     def judge(self, fault: Fault) -> float:
-        if fault.kind in ("crash", "hang") and fault.phase is not None and fault.phase.in_env and self._started_at:
+        started_at, self._started_at = self._started_at, 0.0
+        pause_s = super().judge(fault)
+        if fault.kind in ("crash", "hang") and fault.phase is not None and fault.phase.in_env:
+            culprit = fault.env if fault.env is not None and self.health.keeps_failing(fault.env) else None
             steps = self._total(self.health.steps) - self._total(self._inherited_steps)
             episodes = self._total(self.health.episodes) - self._inherited_episodes
-            self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - self._started_at)
-        self._started_at = 0.0
-        return super().judge(fault)
+            if started_at or culprit is not None:
+                self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - started_at, culprit)
+        return pause_s
 
     def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
         if not self.ready.is_set():
@@ -79,7 +88,8 @@ class WorkerHandle(EnvGroup["Worker"]):
         """Make the call once the rollout in hand is finished. A process that is lost meanwhile gives no answers."""
         child = self.child
         if child is None or self.state not in ("waiting", "collecting"):
-            return {}
+            now = time.monotonic()
+            return dict.fromkeys(self.envs) if all(self.health.is_down(now, env) for env in self.envs) else {}
         if self._missed_a_call:
             self.replace_on_request()
             return {}
@@ -96,6 +106,13 @@ class WorkerHandle(EnvGroup["Worker"]):
             self.child.dismiss(Fault("requested", "was replaced on request"))
 
     def explain(self, fault: Fault) -> Fault:
+        if fault.phase == Phase.CALL and not self.ready.is_set() and self._pool.remembered:
+            names = ", ".join(repr(call.name) for call in self._pool.remembered.values())
+            advice = (
+                f"Each new env gets the calls that the run remembers: {names}. "
+                f"To resume without them, delete {CALLS} from the run's directory."
+            )
+            return replace(fault, advice=advice)
         started, wanted = self._pool.most_envs_alive, self.context.config.env.count
         # An env counts as started once it is built, so a failing reset shows a shortage only if another has worked.
         fits = fault.phase == Phase.BUILD or (fault.phase == Phase.RESET and self._pool.probe.value is not None)
@@ -126,6 +143,7 @@ class WorkerHandle(EnvGroup["Worker"]):
                     probe = replace(probe, timing=await child.call(worker.time_first))
                 pool.probe.settle(probe)
         probe = await pool.probe.get()
+        self.health.any_started = True
         await pool.placement.get()
         self.limit_each_env = probe.coroutine
         local, remembered = pool.inference is None, list(pool.remembered.values())

@@ -26,7 +26,6 @@ from asyncrl.process.timing import LONGEST_TICK_S
 from asyncrl.rollout.data import Array
 
 _TICK_S = 0.1
-_CLOSE_AFTER_FAULT_S = 0.5
 
 
 class CoroutineDriver(Driver):
@@ -253,11 +252,12 @@ class CoroutineDriver(Driver):
     async def _close_after_fault(self, task: EnvTask) -> bool:
         """Whether it closed. An error here is a consequence of the fault, and is not reported."""
         try:
-            async with asyncio.timeout(_CLOSE_AFTER_FAULT_S):
-                await self._close(task)
+            await self._close(task)
         except BaseException as error:
             if self._stopping or isinstance(error, GeneratorExit):
                 raise
+            task.overdue = None
+            task.running.uncancel()
             return False
         return True
 
