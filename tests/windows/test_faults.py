@@ -45,14 +45,15 @@ def run(cli):
         ("native", "timed out after 4 s", "Sleep(1_000_000)"),
     ],
 )
-def test_a_faulty_worker_is_reported_with_its_line_and_replaced(run, misdeed, message, line):
+def test_a_faulty_env_is_reported_with_its_line_and_built_again(run, misdeed, message, line):
     before, seen = run.training(), len(run.events("fault"))
     obey(run, f"step {misdeed}", env=1)
     fault, after = run.event("fault", after=seen), run.training()
     assert message in fault["message"] and (fault["env"], fault["phase"]) == (1, "step")
-    assert line in source_line(fault["where"]) and "\\asyncrl\\worker\\" not in fault["report"]
+    assert line in source_line(fault["where"]) and "\\asyncrl\\envs\\" not in fault["report"]
     assert ("address 0 ✓" in fault["output"]) == (misdeed == "crash")
-    assert fault["pid"] == before["workers"][1]["pid"] != after["workers"][1]["pid"] and not alive(fault["pid"])
+    assert fault["pid"] == before["workers"][1]["pid"]
+    assert (fault["pid"] == after["workers"][1]["pid"]) == alive(fault["pid"]) == (misdeed == "raise")
     assert after["restarts"] == before["restarts"] + 1 and after["workers"][0]["pid"] == before["workers"][0]["pid"]
 
 
