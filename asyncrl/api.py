@@ -123,43 +123,53 @@ def evaluate(
     sample: bool = False,
     best: bool = False,
     video: Folder | None = None,
+    against: Folder | Callable[..., Any] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Play whole episodes with a run's latest or best checkpoint, in a supervised process, and return the scores.
 
     It imports the env that the checkpoint names. `target` replaces that env; a lambda has to be passed again.
+    With several agents, `against` is an opponent: "random", another run, or a script.
     """
     from asyncrl.cli.display.text import print_event
-    from asyncrl.config.sources import from_keywords, from_target, merge
+    from asyncrl.config.sources import fixed_player, from_keywords, from_target, merge
     from asyncrl.evaluation import standalone
 
     changes = merge({} if target is None else from_target(target), from_keywords(settings))
     if episodes is not None:
         changes = merge(changes, {"eval": {"episodes": episodes}})
+    opponent = fixed_player(against, Path.cwd())
     film = None if video is None else Path(video)
     return _block_on(
-        lambda: standalone.evaluate(Path(dir), changes, best=best, sample=sample, video=film, listener=print_event)
+        lambda: standalone.evaluate(
+            Path(dir), changes, best=best, sample=sample, video=film, listener=print_event, against=opponent
+        )
     )
 
 
 def load_policy(
-    dir: Folder, *, best: bool = False, trust_code: bool = False, encoder: str | Callable[..., Any] | None = None
+    dir: Folder,
+    *,
+    best: bool = False,
+    trust_code: bool = False,
+    encoder: str | Callable[..., Any] | None = None,
+    agent: str | None = None,
 ) -> Policy:
     """The policy in a run directory or a checkpoint file, on the CPU.
 
     No code from the checkpoint runs, except that `trust_code` allows importing the `model.encoder` that it names.
-    `encoder` supplies that callable directly.
+    `encoder` supplies that callable directly. `agent` picks one agent's policy from a run with several.
     """
     import warnings
 
-    from asyncrl.policy.saved import Policy
+    from asyncrl.policy.agents import policy_in
     from asyncrl.storage import checkpoints
     from asyncrl.storage.origin import relocated
 
     checkpoint, damaged = checkpoints.find(Path(dir), best=best)
     for problem in damaged.values():
         warnings.warn(f"{problem}. The previous checkpoint is used.", stacklevel=2)
-    return Policy(relocated(checkpoint)[0], trust_code=trust_code, encoder=encoder)
+    return policy_in(relocated(checkpoint)[0], agent, trust_code=trust_code, encoder=encoder)
 
 
 def export(
@@ -169,12 +179,13 @@ def export(
     best: bool = False,
     trust_code: bool = False,
     encoder: str | Callable[..., Any] | None = None,
+    agent: str | None = None,
 ) -> dict[str, list[str]]:
     """Write the policy that `load_policy` would give as one ONNX file. Returns the names of its inputs and outputs."""
     path = onnx_path(file)
     from asyncrl.policy.export import export as write
 
-    return write(load_policy(dir, best=best, trust_code=trust_code, encoder=encoder), path)
+    return write(load_policy(dir, best=best, trust_code=trust_code, encoder=encoder, agent=agent), path)
 
 
 def onnx_path(file: Folder) -> Path:

@@ -117,7 +117,7 @@ class Context:
         seeds, events = Seeds(config.seed or 0, (invocation,)), Events(Redactor(config))
         env, own = PackedEnv.of(config), evaluation_config(config)
         evaluation = PackedEnv.of(own) if own else None
-        model = cloudpickle.dumps((config.algo.name, config.model.encoder))
+        model = cloudpickle.dumps((config.algo.name, config.model.encoder, *config.agents.fixed.values()))
         code = take_snapshot(env.payload, model, folders, evaluation.payload if evaluation else None)
         last, summed = last_step_keys(config.log.info_keys), tuple(config.log.info_sums)
         recipe = env.put_into(EnvRecipe(b"", None, last, code=code, info_sums=summed))

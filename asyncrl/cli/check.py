@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from asyncrl.agents.policies import Policies
 from asyncrl.cli.display import text
 from asyncrl.config.sources import Settings
 from asyncrl.config.validate import validate
@@ -36,7 +37,10 @@ def examine(settings: Settings, steps: int, *, in_process: bool, folder: Path | 
     else:
         findings = asyncio.run(checking.check(context, steps, text.print_event))
     suggested = checking.suggest_settings(context.config, findings, context.cores)
-    return {**asdict(findings), "notes": checking.notes(findings), "suggested": suggested}
+    found = {**asdict(findings), "notes": checking.notes(findings), "suggested": suggested}
+    if agents := found.pop("agents"):
+        found["agents"] = Policies(agents, context.config).summary()
+    return found
 
 
 def report(found: dict[str, Any]) -> str:
@@ -44,6 +48,7 @@ def report(found: dict[str, Any]) -> str:
     step = f"{duration(wall_s)} ({min(cpu_s / wall_s, 1):.0%} CPU), slowest {duration(found['slowest_step_s'])}"
     rows = [
         *found["spaces"].items(),
+        *([("agents", found["agents"])] if "agents" in found else []),
         ("contract", f"no fault in {found['steps']:,} random steps and {plural(found['episodes'], 'episode')}"),
         ("random play", f"return {number(found['return_mean'])}, length {number(found['length_mean'])}"),
         ("seeding", _SEEDING[found["seeding"]]),

@@ -117,6 +117,7 @@ def reproduce(folder: Path, number: int | None, debug: bool) -> None:
 @click.option("--sample", is_flag=True, help="Draw actions as in training. By default the most likely is taken.")
 @_BEST
 @click.option("--video", type=Path, metavar="FILE", help="Record the first episode, as .mp4, .webm or .gif.")
+@click.option("--against", metavar="OPPONENT", help="With several agents: play `random`, a run or file.py:callable.")
 @_AS_JSON
 def evaluate(
     path: Path,
@@ -125,6 +126,7 @@ def evaluate(
     sample: bool,
     best: bool,
     video: Path | None,
+    against: str | None,
     as_json: bool,
 ) -> None:
     """Play whole episodes with a run's policy, and report the raw returns.
@@ -135,10 +137,15 @@ def evaluate(
     """
     settings = _settings(words)
     options = {"episodes": "--episodes N", "sample": "--sample", "best": "--best", "video": "--video FILE"}
-    for key, advice in {**options, "dir": "the directory first", "target": "env.id=TARGET"}.items():
+    for key, advice in {
+        **options,
+        "against": "--against OPPONENT",
+        "dir": "the directory first",
+        "target": "env.id=TARGET",
+    }.items():
         if key in settings:
             raise ConfigError(f"{key} is not a setting. Write {advice}.")
-    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, video=video, **settings)
+    result = api.evaluate(path, episodes=episodes, sample=sample, best=best, video=video, against=against, **settings)
     _result(json.dumps(result) if as_json else f"Step {result['steps']:,}: {text.scores(result)}")
 
 
@@ -146,7 +153,8 @@ def evaluate(
 @click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
 @click.argument("file", metavar="FILE.onnx", type=click.Path(dir_okay=False, path_type=Path))
 @_BEST
-def export(path: Path, file: Path, best: bool) -> None:
+@click.option("--agent", metavar="NAME", help="With several agents: the one whose policy to write.")
+def export(path: Path, file: Path, best: bool, agent: str | None) -> None:
     """Write a run's policy as one ONNX file, which takes raw observations and gives env-ready actions.
 
     \b
@@ -154,8 +162,9 @@ def export(path: Path, file: Path, best: bool) -> None:
     """
     api.onnx_path(file)
     from asyncrl.config.sources import from_text
+    from asyncrl.policy.agents import policy_in
     from asyncrl.policy.export import export as write
-    from asyncrl.policy.saved import Policy, code_in
+    from asyncrl.policy.saved import code_in
     from asyncrl.storage.origin import relocated
 
     checkpoint, damaged = checkpoints.find(path, best=best)
@@ -167,7 +176,7 @@ def export(path: Path, file: Path, best: bool) -> None:
     for note in notes:
         click.echo(text.printable(note), err=True)
     sys.path += [str(Path.cwd()), *folders]
-    names = write(Policy(checkpoint, trust_code=True), file)
+    names = write(policy_in(checkpoint, agent, trust_code=True), file)
     _result(f"{file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
 
 

@@ -5,8 +5,18 @@ from __future__ import annotations
 import asyncio
 import time
 
+from asyncrl.agents.roster import has_agents
 from asyncrl.collection.inference.handle import InferenceHandle
-from asyncrl.collection.placement import Placement, WorkerLife, most_workers, place, regroup, set_apart, share_envs
+from asyncrl.collection.placement import (
+    Placement,
+    WorkerLife,
+    for_agents,
+    most_workers,
+    place,
+    regroup,
+    set_apart,
+    share_envs,
+)
 from asyncrl.collection.pool import CollectionPlan, Pool, SlotSource
 from asyncrl.collection.worker.handle import WorkerHandle
 from asyncrl.context import Context
@@ -52,6 +62,8 @@ class LocalPool(Pool):
 
     def place(self, probe: EnvProbe, *, gpu: bool) -> Placement:
         placement = place(self.context.config, probe.timing, self.context.cores, coroutine=probe.coroutine, gpu=gpu)
+        if has_agents(probe.spaces):
+            placement = for_agents(self.context.config, placement, self.context.cores)
         if placement.central:
             self._start_inference()
         self._grow(placement.workers)

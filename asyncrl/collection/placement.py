@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from asyncrl.config import Config
 from asyncrl.config.schema import MOST_WORKERS
 from asyncrl.envs.messages import StepTiming
+from asyncrl.errors import ConfigError
 from asyncrl.units import duration
 
 DEFAULT_ENVS = 16
@@ -82,6 +83,14 @@ def place(
     if central and gpu:
         reason += "; the model is large and there is a GPU"
     return Placement(workers, central, reason, per_core, may_split, may_centralise=True)
+
+
+def for_agents(config: Config, placement: Placement, cores: int) -> Placement:
+    """The inference server holds one policy, so with several agents each worker has its own copies."""
+    if config.workers.inference == "central":
+        raise ConfigError("workers.inference=central does not work with several agents. Leave it out.")
+    workers = min(placement.workers, most_workers(cores, central=False)) if placement.may_split else placement.workers
+    return replace(placement, workers=workers, central=False, may_centralise=False)
 
 
 def regroup(

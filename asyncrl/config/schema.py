@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig, PPOConfig, settings_for
-from asyncrl.config.fields import AUTO, Auto, Code, Count, Number, Positive, Section, Weight, Whole
+from asyncrl.config.fields import AUTO, Auto, Code, Count, Fraction, Number, Positive, Section, Weight, Whole
 from asyncrl.usercode.snapshot import Snapshot
 
 MOST_ENVS = 65_536
@@ -26,6 +26,10 @@ MOST_WORKERS = 1024
 
 def _listed(value: Any) -> Any:
     return {"id": value} if isinstance(value, str) or callable(value) else value
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def _by_name(value: Any) -> Any:
@@ -102,6 +106,24 @@ class ModelConfig(Section):
     initial_log_std: Number = Field(default=0.0, description="Starting noise of Box actions, on a scale of -1 to 1.")
     critic_only: list[str] = Field(
         default=[], description="Keys of a Dict observation that only the critic sees. Acting does not ask for them."
+    )
+
+
+class AgentsConfig(Section):
+    """Only for PettingZoo envs. A pattern is an agent's name, in which `*` stands for anything."""
+
+    policies: dict[str, Annotated[list[str], BeforeValidator(_one_or_more)]] | Auto = Field(
+        default=AUTO,
+        description="With [several agents](agents.md): `{name: [patterns]}`. `auto` groups them by spaces and name.",
+    )
+    critic: Literal["own", "central"] | Auto = Field(
+        default=AUTO, description="`central` also shows critics the env's `state()`, or else all observations."
+    )
+    self_play: Fraction | Auto = Field(
+        default=AUTO, description="The share of games against earlier versions. `auto` is 0.2 in a zero-sum duel."
+    )
+    fixed: dict[str, Code] = Field(
+        default={}, description="Agents that do not learn: `{pattern: random, a run directory or file.py:callable}`."
     )
 
 
@@ -196,6 +218,7 @@ class Config(Section):
     workers: WorkersConfig = WorkersConfig()
     algo: Annotated[SerializeAsAny[AlgoConfig], BeforeValidator(_by_name)] = PPOConfig()
     model: ModelConfig = ModelConfig()
+    agents: AgentsConfig = AgentsConfig()
     learner: LearnerConfig = LearnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
@@ -242,6 +265,8 @@ class Config(Section):
             problems.append("model.feed_previous needs model.memory=lstm or gru")
         if self.env.vector and self.algo.max_policy_lag == 0:
             problems.append("env.vector needs algo.max_policy_lag above 0, as its envs end rollouts at different times")
+        if self.deterministic and not self.is_auto("agents.self_play") and self.agents.self_play:
+            problems.append("deterministic needs agents.self_play=0, as the choice of opponents depends on timing")
         if problems:
             raise ValueError("\n  ".join(problems))
         return self

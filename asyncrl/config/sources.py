@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,20 @@ def anchored(settings: Settings, folder: Path) -> Settings:
     settings = {key: value for key, value in settings.items() if value is not None or key not in sections}
     if isinstance(source := settings.get("init_from"), str | os.PathLike) and source and "${" not in str(source):
         settings["init_from"] = _run_path(Path(source).expanduser(), folder)
+    settings = _map_fixed(settings, lambda player: fixed_player(player, folder))
     return map_code(_map_envs(settings, _spelled_out), absolute)
+
+
+def fixed_player(player: Any, folder: Path) -> Any:
+    """A value of `agents.fixed`, made to mean the same from any working directory."""
+    if not isinstance(player, str | os.PathLike) or player == "random" or "${" in str(player):
+        return player
+    return anchor(str(player), folder) if names_code(str(player)) else _run_path(Path(player).expanduser(), folder)
+
+
+def names_code(text: str) -> bool:
+    """Whether it is `module:name` or `file.py:name`, and not a path."""
+    return re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", text) is not None
 
 
 def map_code(settings: Settings, change: Callable[[Any], Any]) -> Settings:
@@ -116,6 +130,7 @@ def map_code(settings: Settings, change: Callable[[Any], Any]) -> Settings:
         return named(env)
 
     settings = _map_envs(settings, in_env)
+    settings = _map_fixed(settings, lambda player: change(player) if names_code(str(player)) else player)
     for section, key in (("model", "encoder"), ("algo", "name")):
         if section in settings:
             settings[section] = named(settings[section], key)
@@ -129,6 +144,12 @@ def _map_envs(settings: Settings, change: Callable[[Any], Any]) -> Settings:
         settings["env"] = change(settings["env"])
     if isinstance(section := settings.get("eval"), dict) and "env" in section:
         settings["eval"] = {**section, "env": change(section["env"])}
+    return settings
+
+
+def _map_fixed(settings: Settings, change: Callable[[Any], Any]) -> Settings:
+    if isinstance(agents := settings.get("agents"), dict) and isinstance(fixed := agents.get("fixed"), dict):
+        return {**settings, "agents": {**agents, "fixed": {key: change(player) for key, player in fixed.items()}}}
     return settings
 
 

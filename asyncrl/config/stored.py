@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from asyncrl.config.reading import MISLEADING, TUPLE
-from asyncrl.config.schema import Config, EvalEnvConfig
+from asyncrl.config.schema import AgentsConfig, Config, EvalEnvConfig
 from asyncrl.config.secrets import SHORTEST_SECRET, masked
 from asyncrl.config.templates import KeyPath, map_leaves, restore, variables_in
 from asyncrl.usercode.fingerprint import fingerprint, importable_name
@@ -55,6 +55,8 @@ def as_settings(section: BaseModel, *, only_given: bool = False) -> dict[str, An
 def to_plain(config: Config, *, with_secrets: bool = False) -> dict[str, Any]:
     """Settings that YAML gives back as they are, with `${env:NAME}` unexpanded."""
     settings = restore(_storable(as_settings(config), (), []), config._templates)
+    if config.agents == AgentsConfig():  # a run with one agent has no use for them
+        del settings["agents"]
     return settings if with_secrets else map_leaves(settings, masked)
 
 

@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from asyncrl import references
 from asyncrl.envs import atari, interface, old_gym
 from asyncrl.envs.interface import naming_misfits, takes
-from asyncrl.envs.layers import has_time_limit, is_coroutine, refuse_running_statistics
+from asyncrl.envs.layers import has_time_limit, is_coroutine, is_pettingzoo, refuse_running_statistics
 from asyncrl.envs.shaping import Shaping
 from asyncrl.envs.vector import Single, Vector
 from asyncrl.errors import ConfigError
@@ -112,7 +112,8 @@ class EnvMaker:
                 env = gymnasium.wrappers.TimeLimit(env, self._registered_limit)
             else:
                 limit = self._registered_limit
-        interface.check_interface(env := self._wrapped(env))
+        if not is_pettingzoo(env := self._wrapped(env)) or self.recipe.own_trainer:
+            interface.check_interface(env)
         shaping = env.shaping if isinstance(env, atari.Atari) else None
         return Built(
             env, is_coroutine(env), limit, bool(limit) or has_time_limit(env), *logged, self.recipe.edition, shaping

@@ -19,15 +19,18 @@ OLD_API = (
     "If it was written for the old gym API, port it to Gymnasium: reset(seed=, options=) returns observation and "
     "info, and step returns observation, reward, terminated, truncated and info."
 )
+_PETTINGZOO = (
+    "a PettingZoo env. `asyncrl run` takes it as it is, but it has no vector form and takes no Gymnasium wrappers."
+)
 #: By the package and the name of a base class.
 _OTHER_KINDS = {
     ("stable_baselines3", "VecEnv"): (
         "a Stable-Baselines3 VecEnv. Name the single env inside it, and set env.count: asyncrl runs the copies, "
         "and normalises observations and rewards itself."
     ),
-    ("pettingzoo", "ParallelEnv"): "a PettingZoo env for several agents. Wrap it as a Gymnasium env for one of them.",
-    ("pettingzoo", "AECEnv"): "a turn-based PettingZoo env. Wrap it as a Gymnasium env for one of its agents.",
-    ("ray", "MultiAgentEnv"): "an RLlib env for several agents. Wrap it as a Gymnasium env for one of them.",
+    ("pettingzoo", "ParallelEnv"): _PETTINGZOO,
+    ("pettingzoo", "AECEnv"): _PETTINGZOO,
+    ("ray", "MultiAgentEnv"): "an RLlib env for several agents. Give it PettingZoo's parallel API.",
     ("dm_env", "Environment"): "a dm_env environment. Return shimmy.DmControlCompatibilityV0(env) from a factory.",
     ("gym", "VectorEnv"): "a vector env of the old gym package. Name the single env inside it, and set env.count.",
 }

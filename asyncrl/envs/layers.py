@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
@@ -22,9 +23,33 @@ ONE_OBJECT = (
 )
 
 
+class AgentsWrapper:
+    """The base of asyncrl's own layer around a PettingZoo env."""
+
+    env: Any
+
+
 def layers(env: Any) -> list[Any]:
     """The env and all that it wraps, outermost first."""
-    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper | AgentsWrapper):
+        return [env, *layers(env.env)]
+    if is_pettingzoo(env):  # its wrappers have no common base
+        inner = [held for name in ("env", "aec_env") if is_pettingzoo(held := vars(env).get(name))]
+        return [env, *layers(inner[0])] if inner else [env]
+    return [env]
+
+
+def is_pettingzoo(env: Any) -> bool:
+    return _derives_from(env, "AECEnv") or _derives_from(env, "ParallelEnv")
+
+
+def is_turn_based(env: Any) -> bool:
+    return _derives_from(env, "AECEnv")
+
+
+def _derives_from(env: Any, name: str) -> bool:
+    """An env can be one of PettingZoo's only if that has been imported."""
+    return isinstance(env, getattr(sys.modules.get("pettingzoo"), name, ()))
 
 
 def all_layers(env: Any) -> list[Any]:

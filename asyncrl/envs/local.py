@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium
 
+from asyncrl.agents.game import Game
 from asyncrl.envs.build import Built, EnvMaker, seed_globals
 from asyncrl.envs.calls import make_call, make_vector_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.journal import Fingerprint, Journal, Reset
-from asyncrl.envs.layers import ONE_OBJECT, innermost
+from asyncrl.envs.layers import ONE_OBJECT, innermost, is_pettingzoo
 from asyncrl.envs.messages import EnvCall
 from asyncrl.envs.simulators import Simulators
 from asyncrl.envs.vector import Vector
@@ -80,7 +81,7 @@ class LocalEnvs:
 
         with self.simulators.building(index):
             env, rows = run_at_once(self.open_through(call, index))
-        if self._reset_was_awaited:
+        if self._reset_was_awaited and not isinstance(env, Game):  # games take turns to be awaited
             env.built = replace(env.built, coroutine=True)
         return env, rows
 
@@ -89,7 +90,7 @@ class LocalEnvs:
         seed = self._begin(range(index, index + 1))
         built = self.adopt(index, await call(Phase.BUILD, self.maker.create, index))
         result = await self._first_reset(call, built.env, seed, lambda each: make_call(each, built.env))
-        env = CheckedEnv(built, index, result)
+        env = (Game if is_pettingzoo(built.env) else CheckedEnv)(built, index, result)
         if self.width is None:
             self.allot(self.journal.envs, len(env.spaces.choices) + env.spaces.continuous)
         rows = env.spaces.new_rows(1)

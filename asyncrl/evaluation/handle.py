@@ -113,10 +113,11 @@ class EvaluatorHandle(EnvProcess["Evaluator"]):
         config, evaluator = self.context.config, child.service
         await self._open(child)
         if self._policy_of is not job:
-            await child.call(evaluator.load_policy, job.checkpoint, config.model.encoder)
+            model = self.context.model_config
+            await child.call(evaluator.load_policy, job.checkpoint, model, self._pool.against, job.sample)
             self._policy_of = job
         self._episode = number = job.take(self._number)
         if number is not None:
             seed, cap = int(self._seeds.at(number)), config.eval.max_episode_steps
-            job.finished[number] = await child.call(evaluator.play, seed, job.sample, cap, job.video_of(number))
+            job.finished[number] = await child.call(evaluator.play, number, seed, job.sample, cap, job.video_of(number))
             self._episode = None

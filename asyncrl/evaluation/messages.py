@@ -12,3 +12,6 @@ class Episode:
     capped: bool
     #: As `InfoReader` gives them.
     infos: list[float]
+    #: With several agents: their returns, and against an opponent 1 for a win, 0.5 for a draw or 0.
+    by_agent: dict[str, float] | None = None
+    score: float | None = None

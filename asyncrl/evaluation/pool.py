@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+from asyncrl.config.fields import Code
 from asyncrl.context import Context
 from asyncrl.envs.spaces import Description
 from asyncrl.evaluation.handle import EvaluatorHandle
@@ -26,7 +27,9 @@ _CHECK_S = 20.0
 class Evaluators:
     """Each has a process with one env and its own copy of the policy. Their env indices start at `first_index`."""
 
-    def __init__(self, context: Context, first_index: int) -> None:
+    def __init__(self, context: Context, first_index: int, against: Code | None = None) -> None:
+        """`against` is an opponent, as under `agents.fixed`."""
+        self.against = against
         self.context, settings = context, context.config.eval
         count = min(settings.env.count, settings.episodes)
         self.handles = [EvaluatorHandle(self, number, first_index + number) for number in range(count)]
@@ -68,6 +71,7 @@ class Evaluators:
             "failed": len(job.failed),
             "error": error,
             **self._info_means(episodes),
+            **_agents_means(episodes),
         }
 
     def wake(self) -> None:
@@ -104,3 +108,16 @@ class Evaluators:
             group, _, key = metric.partition("/")
             means[group][key] = fmean(values)
         return means
+
+
+def _agents_means(episodes: list[Episode]) -> dict[str, Any]:
+    """An agent's mean is over the games that it took part in."""
+    games = [episode.by_agent for episode in episodes if episode.by_agent is not None]
+    names = dict.fromkeys(name for game in games for name in game)
+    means: dict[str, Any] = {}
+    if games:
+        means["return_by_agent"] = {name: fmean(game[name] for game in games if name in game) for name in names}
+    if scores := [episode.score for episode in episodes if episode.score is not None]:
+        for name, score in (("win_rate", 1), ("draw_rate", 0.5), ("loss_rate", 0)):
+            means[name] = scores.count(score) / len(scores)
+    return means

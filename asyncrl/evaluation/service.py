@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from asyncrl.agents.game import Game
+from asyncrl.agents.roster import has_agents
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.spaces import Description, Spaces
@@ -14,6 +15,10 @@ from asyncrl.errors import ConfigError, Phase
 from asyncrl.evaluation.messages import Episode
 from asyncrl.evaluation.video import Recorder
 from asyncrl.storage.checkpoints import Checkpoint
+
+if TYPE_CHECKING:
+    from asyncrl.config import Config
+    from asyncrl.config.fields import Code
 
 
 class Evaluator(EnvService):
@@ -35,17 +40,28 @@ class Evaluator(EnvService):
         """Refuse an env that a policy for those spaces could not play."""
         self._require(Visible(Spaces(trained_on), critic_only).spaces, critic_only)
 
-    def load_policy(self, checkpoint: Checkpoint, encoder: str | Callable[..., Any] | None) -> None:
+    def load_policy(self, checkpoint: Checkpoint, config: Config, against: Code | None, sample: bool) -> None:
         self.heartbeat.enter(Phase.BOOT)
+        from asyncrl.evaluation.matches import Matches
         from asyncrl.policy.saved import Policy
 
         self.heartbeat.enter(Phase.MODEL)
-        self._policy = Policy(checkpoint, trust_code=True, encoder=encoder)
+        if isinstance(self._env, Game):
+            self._matches = Matches(checkpoint, self._env, config, against, sample)
+        elif has_agents(checkpoint.meta["spaces"]):
+            raise ConfigError("The env has a single agent, and the run was trained on an env with several.")
+        elif against:
+            raise ConfigError("--against needs an env with several agents, and this one has a single agent.")
+        else:
+            self._policy = Policy(checkpoint, trust_code=True, encoder=config.model.encoder)
 
-    def play(self, seed: int, sample: bool, cap: int, video: Path | None) -> Episode:
+    def play(self, number: int, seed: int, sample: bool, cap: int, video: Path | None) -> Episode:
         """`cap` ends an episode of an env that has no time limit."""
         envs, env, rows = self.envs, self._env, self._rows
         assert env is not None
+        if isinstance(env, Game):
+            envs.reset(env, rows, seed, global_seed=seed)
+            return self._matches.play(envs, env, number, seed, cap, Recorder(envs, env.env, video) if video else None)
         seen = self._require(self._policy.acting_spaces, self._policy.critic_only).pick(rows)
         env.use_shaping()  # for the policy's memory, which must run as it did in training
         envs.reset(env, rows, seed, global_seed=seed)

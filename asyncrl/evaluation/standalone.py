@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from asyncrl import extras
 from asyncrl.config.evaluation import laid_over
+from asyncrl.config.fields import Code
 from asyncrl.config.secrets import MASK, unmasked
-from asyncrl.config.sources import Settings, from_file, from_text, merge
+from asyncrl.config.sources import Settings, from_file, from_text, merge, names_code
 from asyncrl.config.validate import validate
 from asyncrl.context import Context
 from asyncrl.errors import ConfigError, Fault, RunFailed
@@ -29,7 +30,14 @@ T = TypeVar("T")
 
 
 async def evaluate(
-    path: Path, settings: Settings, *, best: bool, sample: bool, video: Path | None, listener: Callable[[Event], None]
+    path: Path,
+    settings: Settings,
+    *,
+    best: bool,
+    sample: bool,
+    video: Path | None,
+    listener: Callable[[Event], None],
+    against: Code | None = None,
 ) -> dict[str, Any]:
     """Play `eval.episodes` episodes with a checkpoint, on its run's evaluation env under any new `settings`."""
     if video:
@@ -47,14 +55,20 @@ async def evaluate(
         context.keep_fault = FaultFiles(lambda: checkpoint.run_dir or path).keep_now
     for problem in damaged.values():
         events.emit("damaged_checkpoint", f"{problem}. The previous checkpoint is used.")
-    code = (config.env.id, *(wrapper.id for wrapper in config.env.wrappers), config.model.encoder, config.algo.name)
+    code = (
+        config.env.id,
+        *(wrapper.id for wrapper in config.env.wrappers),
+        config.model.encoder,
+        config.algo.name,
+        *(x for x in config.agents.fixed.values() if names_code(str(x))),
+    )
     if imported := [name for name in code if isinstance(name, str) and ":" in name]:
         events.emit("importing", f"Importing {', '.join(imported)}, as the checkpoint's settings say.")
     for change in provenance.code_changes(provenance.as_evaluated(checkpoint.meta), context):
         events.emit("code_changed", f"Since this checkpoint was trained, {change}.")
     for message in provenance.stranded_paths(checkpoint.meta, context):
         events.emit("relative_path", message)
-    pool = Evaluators(context, layout.spare_env_index(checkpoint.run_dir or path, _envs_of_run(checkpoint)))
+    pool = Evaluators(context, layout.spare_env_index(checkpoint.run_dir or path, _envs_of_run(checkpoint)), against)
     result = await serve_alone(pool.handles, pool.evaluate(checkpoint, sample=sample, video=video))
     if result.get("error"):
         result["error"] = events.redact(result["error"])

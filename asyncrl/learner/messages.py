@@ -33,6 +33,8 @@ class Prepared:
     model: str
     parameters: int
     progress: Progress
+    #: With several agents: who plays which, in words.
+    agents: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any
 
 RECENT_EPISODES = 100
 _ENOUGH_EPISODES = 20
+#: With several agents, `infos` also holds each one's returns, under this and its name, and the rating of self-play.
+AGENT_RETURN, SELF_PLAY_RATING = "return/", "rating"
 
 
 @dataclass
@@ -43,11 +45,19 @@ class Progress:
 
     @property
     def return_mean(self) -> float | None:
+        """With several agents, the mean over them."""
+        if by_agent := [fmean(values) for name, values in self.infos.items() if name.startswith(AGENT_RETURN)]:
+            return fmean(by_agent)
         return fmean(self.returns) if self.returns else None
 
     @property
     def settled_return(self) -> float | None:
-        """`return_mean`, once it is not just the luck of a few episodes, or of the short ones that end first."""
+        """`return_mean`, once it is not just the luck of a few episodes, or of the short ones that end first.
+
+        In self-play, where the return shows no progress, it is the rating.
+        """
+        if rating := self.infos.get(SELF_PLAY_RATING):
+            return rating[-1]
         return self.return_mean if self.every_env_finished and len(self.returns) >= _ENOUGH_EPISODES else None
 
     def without_scores(self) -> Progress:

@@ -17,7 +17,7 @@ import torch
 from asyncrl.errors import Fault, Phase
 from asyncrl.files import reserve
 from asyncrl.learner.messages import Purpose, SaveTerms
-from asyncrl.learner.progress import Progress
+from asyncrl.learner.progress import SELF_PLAY_RATING, Progress
 from asyncrl.process.heartbeat import INTERRUPT, Heartbeat
 from asyncrl.storage import checkpoints, layout
 from asyncrl.storage.checkpoints import Checkpoint
@@ -49,6 +49,8 @@ class Saver:
     def note(self, state: State, lag: int) -> None:
         """Take the state after an update, whose batch was collected `lag` updates before it."""
         score = state.progress.settled_return
+        if SELF_PLAY_RATING in state.progress.infos and SELF_PLAY_RATING not in self._recent[-1].progress.infos:
+            self._peak_return = None  # a return does not compare with a rating
         if self._peak_return is None or (score is not None and score > self._peak_return):
             # The returns were earned by the weights that collected the batch. The newest may have just diverged.
             self._peak = state if score is None else self._recent[max(-1 - lag, -len(self._recent))]

@@ -17,12 +17,15 @@ import numpy as np
 import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from asyncrl.agents.roster import has_agents
 from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.config.fields import AUTO
+from asyncrl.config.schema import AgentsConfig
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import ConfigError, Fault, Phase
 from asyncrl.learner import loading
+from asyncrl.learner.agents import AgentsLearner
 from asyncrl.learner.fast.stepper import Stepper, wants_stepper
 from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
@@ -48,6 +51,10 @@ _EPISODES_WITHOUT_A_KEY = 10
 
 
 class Learner(Service):
+    """Trains one policy. For an env with several agents it passes each call on to `AgentsLearner`, which has more."""
+
+    _agents: AgentsLearner | None = None
+
     def __init__(self, heartbeat: Heartbeat) -> None:
         super().__init__(heartbeat)
         # A scheduler signals every process of a job, and this one has the last checkpoint to write.
@@ -72,8 +79,29 @@ class Learner(Service):
         It is restored from `path` if there is one, and otherwise starts from the weights of any `source`.
         """
         self.heartbeat.enter(Phase.MODEL)
-        self._spaces = spaces = Spaces(description)
         checkpoint = checkpoints.read(path) if path else None
+        if has_agents(description):
+            self._agents = AgentsLearner(self.heartbeat, Learner)
+            prepared = self._agents.prepare(config, description, seeds, cores, checkpoint, progress, source)
+            self._saver = self._agents.saver
+            return prepared
+        if config.agents != AgentsConfig():
+            raise ConfigError("The settings under `agents` are for PettingZoo envs, and this env has a single agent.")
+        return self.build(config, Spaces(description), seeds, cores, checkpoint, progress, source)
+
+    def build(
+        self,
+        config: Config,
+        spaces: Spaces,
+        seeds: Seeds,
+        cores: int,
+        checkpoint: Checkpoint | None,
+        progress: Progress,
+        source: Checkpoint | None,
+    ) -> Prepared:
+        """`prepare`, for one policy."""
+        self.heartbeat.enter(Phase.MODEL)
+        self._spaces = spaces
         if checkpoint:
             loading.require_spaces(spaces, checkpoint, "the run being resumed")
         elif source:
@@ -108,7 +136,7 @@ class Learner(Service):
         self._before: dict[str, torch.Tensor] = {}
         self._remember(self._algorithm.state_dict())
         self._saver = Saver(self.heartbeat, spaces.description, State(self._before, progress))
-        weights = {name: (array.shape, array.dtype.name) for name, array in self._arrays().items()}
+        weights = {name: (array.shape, array.dtype.name) for name, array in self.weights().items()}
         shapes = Shapes(
             spaces.obs_specs,
             model.action_size,
@@ -129,19 +157,40 @@ class Learner(Service):
 
     def attach(self, segment: Segment, plan: ArenaPlan) -> int:
         self._arena = plan.open(segment.map())
-        return self._arena.weights.publish(self._arrays())
+        return self._agents.attach(self._arena) if self._agents else self._arena.weights.publish(self.weights())
 
     def retune(self, values: dict[str, Any]) -> None:
+        if self._agents:
+            return self._agents.retune(values)
         algorithm = self._algorithm
         algorithm.config = algorithm.config.updated(values)
         if self._stepper:
             self._stepper.retune(algorithm.settings, algorithm.config.algo)
         algorithm.settings = algorithm.config.algo
+        return None
 
     def update(self, columns: list[int]) -> Updated:
         self.heartbeat.proceed(Phase.UPDATE)
+        if self._agents:
+            return self._agents.update(columns)
         batch = gather(self._arena.rollouts, columns)
         lags = self._arena.weights.latest - batch.versions
+        if isinstance(metrics := self.learn(batch, self._progress), Fault):
+            return Updated(self._progress, self._arena.weights.latest, {}, metrics)
+        self._count(batch, updated=metrics is not None)
+        self._saver.note(State(self._before, self._progress), int(lags.max()))
+        warnings = self.take_warnings() + self._infos.take_warnings()
+        if metrics is None:
+            return Updated(self._progress, self._arena.weights.latest, {}, warnings=warnings)
+        metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
+        recent = self._progress.infos
+        metrics |= {name: fmean(recent[name]) for name in self._infos.metrics if name in recent}
+        version = self._arena.weights.publish(self.weights())
+        return Updated(self._progress, version, metrics, news=self.take_news(), warnings=warnings)
+
+    def learn(self, batch: Rollout[Array], progress: Progress) -> dict[str, float] | Fault | None:
+        """The update's metrics, None if the algorithm only stored the batch, or the fault for which it was undone."""
+        self._progress = progress
         try:
             learned = self._algorithm.learn_from(self._on_device(batch), self._progress.steps)
             metrics = {
@@ -154,21 +203,24 @@ class Learner(Service):
         wrong = [name for name, value in metrics.items() if not math.isfinite(value)] or self._non_finite(state)
         if wrong:
             self._undo()
-            fault = Fault("non_finite", "got a NaN or an infinity", f"{', '.join(wrong[:5])}", phase=Phase.UPDATE)
-            return Updated(self._progress, self._arena.weights.latest, {}, fault)
+            return Fault("non_finite", "got a NaN or an infinity", f"{', '.join(wrong[:5])}", phase=Phase.UPDATE)
         self._remember(state)
-        self._count(batch, updated=learned is not None)
-        self._saver.note(State(self._before, self._progress), int(lags.max()))
-        warnings = self._algorithm.take_warnings() + self._infos.take_warnings()
-        if learned is None:
-            return Updated(self._progress, self._arena.weights.latest, {}, warnings=warnings)
-        metrics |= {"policy_lag": float(lags.mean()), "policy_lag_max": float(lags.max())}
-        recent = self._progress.infos
-        metrics |= {name: fmean(recent[name]) for name in self._infos.metrics if name in recent}
-        news = self._stepper.take_news() if self._stepper else []
-        return Updated(
-            self._progress, self._arena.weights.publish(self._arrays()), metrics, news=news, warnings=warnings
-        )
+        return None if learned is None else metrics
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """The algorithm after its last finished update. Nothing changes these tensors."""
+        return self._before
+
+    def go_back(self, state: dict[str, torch.Tensor]) -> None:
+        self._before = state
+        self._undo()
+
+    def take_warnings(self) -> list[Fault]:
+        return self._algorithm.take_warnings()
+
+    def take_news(self) -> list[str]:
+        return self._stepper.take_news() if self._stepper else []
 
     def instruct(self, terms: SaveTerms) -> Fault | None:
         return self._saver.instruct(terms)
@@ -177,7 +229,9 @@ class Learner(Service):
         return self._saver.save(purpose)
 
     def close(self) -> None:
-        if self._stepper:
+        if self._agents:
+            self._agents.close()
+        elif self._stepper:
             self._stepper.close()
 
     def _training_left(self) -> float:
@@ -212,7 +266,7 @@ class Learner(Service):
         # A buffer may hold infinities on purpose, as an attention mask does.
         return [name for name, x in floats.items() if (self._before[name].isfinite() & ~x.isfinite()).any()]
 
-    def _arrays(self) -> dict[str, Array]:
+    def weights(self) -> dict[str, Array]:
         return {
             name.removeprefix("model."): tensor.cpu().numpy()
             for name, tensor in self._before.items()

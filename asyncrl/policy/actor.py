@@ -21,13 +21,20 @@ _NOISE_ROWS = 4096
 
 class Actor:
     def __init__(
-        self, config: Config, spaces: Spaces, board: WeightBoard, seed: int, device: torch.device = CPU
+        self,
+        config: Config,
+        spaces: Spaces,
+        board: WeightBoard,
+        seed: int,
+        device: torch.device = CPU,
+        prefix: str = "",
     ) -> None:
+        """`prefix` starts the names of its weights, on a board that holds those of several policies."""
         kind, config = load_algorithm(config)
         self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
         if device.type == "cuda" and config.learner.precision == "float32":
             set_precision(self._model, "float32")
-        self._tensors = self._model.state_dict()
+        self._tensors = self._model.state_dict(prefix=prefix)
         self._visible = Visible(spaces, config.model.critic_only).pick if config.model.critic_only else None
         self._board, self._run_model = board, ModelRunner(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)

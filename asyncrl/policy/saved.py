@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -87,6 +88,13 @@ class Policy:
         self._generator.seed()
         self.reset()
 
+    def twin(self, seed: int) -> Self:
+        """A policy with the same weights, and a memory and a random stream of its own."""
+        other = copy.copy(self)
+        other._generator = torch.Generator()
+        other.reset(seed)
+        return other
+
     def reset(self, seed: int | None = None) -> None:
         """Call between episodes: it clears the memory, also that of a batch. A seed makes sampled actions repeat."""
         self._state = np.zeros((1, self.model.state_size), np.float32)
@@ -129,11 +137,11 @@ class Policy:
 
         It needs the `model.critic_only` keys too. Only `dqn` needs a mask. With memory, ask before `act`.
         """
-        if mask is None and self.spaces.mask and not isinstance(self.model, DuelingQ):
+        if mask is None and self.spaces.mask and not isinstance(self._critic.model, DuelingQ):
             mask = np.ones(sum(self.spaces.choices), bool)
         with self._turn, _no_autocast(), torch.inference_mode():
             obs = [to_tensor(row) for row in self._read_whole.one(observation, mask)]
-            return float(self._critic.forward(obs, to_tensor(self._fed(reward))))
+            return float(self._critic.forward(self._critic_inputs(obs), to_tensor(self._fed(reward))))
 
     def probabilities(self, observation: Any, mask: Any = None, *, reward: float = 0.0) -> Any:
         """How likely `act(..., sample=True)` is to take each action. With memory, ask before `act`.
@@ -161,6 +169,9 @@ class Policy:
             self._state = state.copy()  # a batch of one would overwrite it
         self.last_raw_action = actions
         return self._decode(actions)[0]
+
+    def _critic_inputs(self, obs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return obs
 
     def _fed(self, reward: float) -> Array:
         if self.model.state_size:

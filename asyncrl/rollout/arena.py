@@ -17,13 +17,27 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
+class PolicyArena:
+    """The columns of one policy among several: an open one for each stream of its agents, and the full ones."""
+
+    open_columns: OpenColumns
+    rollouts: Rollout[Array]
+
+
+@dataclass(frozen=True)
 class Arena:
-    """`open_columns` are being written, one for each env. `rollouts` are full, and wait for the learner."""
+    """`open_columns` are being written, one for each env. `rollouts` are full, and wait for the learner.
+
+    With several agents the data is in `policies`. Then `open_columns` has only the envs' counters, and
+    `rollouts.envs` says which policy has each column. `pool` holds the opponents of self-play.
+    """
 
     open_columns: OpenColumns
     rollouts: Rollout[Array]
     weights: WeightBoard
     inference: InferenceBuffers
+    policies: list[PolicyArena]
+    pool: list[WeightBoard]
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,14 @@ class ArenaPlan:
             allocate(self.shapes, self.steps, self.columns, new),
             WeightBoard(self.shapes.weights, self.versions, new),
             InferenceBuffers(self.shapes, self.envs, new),
+            [
+                PolicyArena(
+                    OpenColumns(shapes, self.steps, self.envs * agents, new),
+                    allocate(shapes, self.steps, self.columns, new),
+                )
+                for shapes, agents in self.shapes.policies
+            ],
+            [WeightBoard(self.shapes.weights, 2, new) for _ in range(self.shapes.snapshots)],
         )
 
 

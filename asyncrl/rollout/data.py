@@ -27,6 +27,15 @@ class Shapes:
     state: int
     weights: dict[str, ArraySpec]
     info: int = 0
+    #: With several agents: each policy's shapes with its number of agents, and how many earlier versions are kept.
+    #: `weights` are then those of all the policies, and the sizes above are 0.
+    policies: tuple[tuple[Shapes, int], ...] = ()
+    snapshots: int = 0
+
+    @property
+    def streams(self) -> int:
+        """How many each env has."""
+        return sum(agents for _, agents in self.policies) or 1
 
 
 class Axes(Enum):

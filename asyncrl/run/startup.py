@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from asyncrl.agents.roster import has_agents
 from asyncrl.collection.ledger import Ledger
 from asyncrl.collection.placement import share_envs
 from asyncrl.collection.pool import CollectionPlan, Pool
@@ -33,6 +34,8 @@ class Startup:
         pool.begin(tasks)
 
         probe = await pool.probe.get()
+        if has_agents(probe.spaces) and context.config.cluster.address:
+            raise ConfigError("An env with several agents runs on one machine only. Leave cluster.address out.")
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
         large = sum(leaf.size for leaf in Spaces(probe.spaces).observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
@@ -49,7 +52,8 @@ class Startup:
 
         lag, envs = config.algo.max_policy_lag, config.env.count
         in_step = config.deterministic or lag == 0
-        ledger = Ledger([len(share) for share in share_envs(envs, placement.workers)], lag, in_step=in_step)
+        widths = [len(share) * prepared.shapes.streams for share in share_envs(envs, placement.workers)]
+        ledger = Ledger(widths, lag, in_step=in_step)
         arena = ArenaPlan(prepared.shapes, config.algo.rollout_steps, ledger.columns, envs, lag + 3)
         _check_memory(arena)
         context.children.segment.resize(arena.size)
@@ -57,6 +61,8 @@ class Startup:
         pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), in_step))
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters
+        if prepared.agents:
+            self.summary["agents"] = prepared.agents
         await learner.ready.wait()
         await pool.started()
         return pool.slots

@@ -167,7 +167,7 @@ class Training:
 
     def _batches_left(self) -> int:
         config = self.context.config
-        batch = config.env.count * config.algo.rollout_steps
+        batch = self.pool.slots.ledger.batch * config.algo.rollout_steps
         return math.ceil((config.total_steps - self.learner.progress.steps) / batch)
 
     def _stalled_on(self) -> str | None:

@@ -11,11 +11,14 @@ from asyncrl.errors import CheckpointError
 from asyncrl.files import patiently
 from asyncrl.storage import checkpoints
 
-#: A training return over too few episodes to judge by, one over enough, and an evaluation. Each outranks the last.
-_GUESS, _TRAINING, _EVALUATION = range(3)
+#: A training return over too few episodes to judge by, one over enough, an evaluation and a rating, lowest first.
+_GUESS, _TRAINING, _EVALUATION, _RATING = range(4)
 
 
 def rank(meta: dict[str, Any]) -> tuple[float, ...]:
+    # In self-play, an evaluation against itself says nothing, and the returns from before the first rating say little.
+    if rating := meta.get("progress", {}).get("infos", {}).get("rating"):
+        return _RATING, meta.get("training_return") or rating[-1]
     if result := meta.get("evaluation"):
         failed = result.get("failed", 0)
         return _EVALUATION, -failed / (failed + len(result["returns"])), result["return_mean"]

@@ -66,6 +66,7 @@ def event_text(event: dict[str, Any]) -> str | None:
             f"{resumed}{plural(event['env.count'], 'env')} in {plural(event['workers.count'], 'worker')}, with "
             f"{event['workers.inference']} inference ({event['reason']}). Seed {event['seed']}.\n"
             f"Model on {event['learner.device']}, {event['parameters']:,} parameters: {event['model']}."
+            + (f"\n{event['agents']}" if "agents" in event else "")
         )
     if name == "evaluation":
         text = f"Evaluation at step {event['steps']:,}: {scores(event)}{' The best so far.' if event['best'] else ''}"
@@ -93,6 +94,10 @@ def scores(result: dict[str, Any]) -> str:
         f"return {number(result['return_mean'])} ± {number(result['return_std'])} over "
         f"{plural(len(returns), 'episode')}, from {number(min(returns))} to {number(max(returns))}."
     ]
+    if "win_rate" in result:
+        parts.append(f"Won {result['win_rate']:.1%}, drew {result['draw_rate']:.1%}, lost {result['loss_rate']:.1%}.")
+    if by_agent := result.get("return_by_agent"):
+        parts.append(f"By agent: {', '.join(f'{name} {number(mean)}' for name, mean in by_agent.items())}.")
     info = dict(result.get("info", {}))
     if "is_success" in info:
         parts.append(f"Success rate {info.pop('is_success'):.0%}.")
@@ -150,6 +155,9 @@ def overview(status: dict[str, Any]) -> str:
     """A status, for `asyncrl status`."""
     steps = f"{status['steps']:,} of {status.get('total_steps', 0):,}"
     rows = [("state", status["state"]), ("steps", steps), ("return", number(status.get("return_mean")))]
+    for name, value in status.get("metrics", {}).items():
+        if name == "rating" or name.startswith("return/"):  # with several agents
+            rows.append((name.replace("return/", "  "), number(value)))
     rows.append(("speed", f"{status.get('steps_per_s', 0):,.0f} steps/s"))
     rows.append(("elapsed", duration(status.get("elapsed_s"))))
     if status.get("eta_s") is not None:

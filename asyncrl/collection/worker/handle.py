@@ -53,9 +53,10 @@ class WorkerHandle(EnvGroup["Worker"]):
         finally:
             self._note_envs_alive()
         self.ready.set()
+        streams = (await self._pool.plan.get()).arena.shapes.streams
         while True:
             self.state = "waiting"
-            slot = await child.during(self._pool.source.acquire(self.number, len(self.envs)))
+            slot = await child.during(self._pool.source.acquire(self.number, len(self.envs) * streams))
             if self._missed_a_call:
                 return  # its replacement is built with it
             self.state = "collecting"

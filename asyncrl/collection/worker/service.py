@@ -6,6 +6,8 @@ import gc
 import pickle
 import socket
 
+from asyncrl.agents.driver import AgentsDriver
+from asyncrl.agents.roster import has_agents
 from asyncrl.collection.inference.client import InferenceClient
 from asyncrl.collection.ledger import Slot
 from asyncrl.collection.worker.messages import Assignment
@@ -30,7 +32,7 @@ _ACTOR_STREAM = 1 << 20
 
 class Worker(EnvService):
     _first: tuple[CheckedEnv, list[Array]] | None = None
-    _driver: Driver | None = None
+    _driver: Driver | AgentsDriver | None = None
 
     def open_first(self, index: int) -> EnvProbe:
         """Build one env, to find out what it is like."""
@@ -46,8 +48,10 @@ class Worker(EnvService):
         self, indices: range, probe: EnvProbe, rules: EnvRules, remembered: list[EnvCall], *, until_all_are_up: bool
     ) -> None:
         """Build the other envs. An env that fails is reported, and tried again later."""
-        kind: type[Driver] = VectorDriver if self.envs.maker.recipe.vector else PlainDriver
-        if probe.coroutine:
+        kind: type[Driver | AgentsDriver] = VectorDriver if self.envs.maker.recipe.vector else PlainDriver
+        if has_agents(probe.spaces):
+            kind = AgentsDriver
+        elif probe.coroutine:
             from asyncrl.envs.drivers.coroutine import CoroutineDriver  # asyncio is slow to import
 
             kind = CoroutineDriver
@@ -74,16 +78,27 @@ class Worker(EnvService):
     def attach(self, segment: Segment, job: Assignment) -> None:
         assert self._driver is not None
         arena = job.arena.open(segment.map())
-        self._actor = self._make_actor(job, arena)
-        self._writer = RolloutWriter(arena.open_columns, arena.rollouts, self._indices, self._driver.obs)
-        self._driver.attach(self._writer, self._actor, in_step=job.in_step)
+        if isinstance(self._driver, AgentsDriver):
+            from asyncrl.collection.worker.agents import attach_agents
+
+            assert job.model is not None
+            self.heartbeat.enter(Phase.MODEL)
+            config, seeds = pickle.loads(job.model), self.envs.seeds.at(_ACTOR_STREAM)
+            attach_agents(self._driver, config, self._spaces, job.arena, arena, len(self._indices), seeds)
+        else:
+            self._actor = self._make_actor(job, arena)
+            self._writer = RolloutWriter(arena.open_columns, arena.rollouts, self._indices, self._driver.obs)
+            self._driver.attach(self._writer, self._actor, in_step=job.in_step)
         gc.freeze()  # torch is here to stay, and every full collection would search it again
 
     def collect(self, slot: Slot, rules: EnvRules) -> None:
         assert self._driver is not None
+        self._driver.rules = rules
+        if isinstance(self._driver, AgentsDriver):
+            self._driver.fill(slot.columns, slot.version)
+            return
         self._actor.pin(slot.version)
         self._writer.take_slot(slot.columns)
-        self._driver.rules = rules
         try:
             self._driver.fill()
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from asyncrl.envs.messages import StepTiming
 
@@ -28,3 +29,5 @@ class Findings:
     start_s: float
     memory_mb: float
     memory_growth_mb: float
+    #: The description of an env with several agents.
+    agents: dict[str, Any] | None = None

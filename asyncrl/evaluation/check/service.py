@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from asyncrl.agents.roster import has_agents
 from asyncrl.envs.layers import ONE_OBJECT, innermost
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.probe import RandomPlay
@@ -66,6 +67,7 @@ class Checker(EnvService):
             start_s=start_s,
             memory_mb=_memory_mb(),
             memory_growth_mb=_memory_mb() - memory_before,
+            agents=env.spaces.description if has_agents(env.spaces.description) else None,
         )
 
     def refuse_one_object(self) -> None:

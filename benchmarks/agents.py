@@ -1,0 +1,164 @@
+"""Scores and speed with several agents, at default settings.
+
+    python -m benchmarks.agents                                  every row, on three seeds
+    python -m benchmarks.agents kuhn spread --seeds 1 --steps 200000 --set algo.lr=3e-4
+
+It prints a line of JSON for each run. It needs the `bench` extra, and `foraging` needs the package lbforaging.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+import asyncrl
+from asyncrl import references
+from asyncrl.config.sources import from_words
+
+OWN = Path(__file__).with_name("agent_envs.py")
+LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
+
+
+def worst_cases(folder, target, steps, seed):
+    """Tic-tac-toe: the policy's result against the best reply to each of its moves, from either side. 0 is a draw."""
+
+    def worst(policy, starts):
+        @cache
+        def value(ours, theirs, our_move):
+            for marks, result in ((ours, 1), (theirs, -1)):
+                if any(marks.issuperset(line) for line in LINES):
+                    return result
+            if not (free := set(range(9)) - ours - theirs):
+                return 0
+            if not our_move:
+                return min(value(ours, theirs | {move}, True) for move in free)
+            planes = np.array([[cell in ours, cell in theirs] for cell in range(9)], np.int8).reshape(3, 3, 2)
+            move = policy.act({"observation": planes, "action_mask": np.array([cell in free for cell in range(9)])})
+            return value(ours | {int(move)}, theirs, False)
+
+        return value(frozenset(), frozenset(), starts)
+
+    return {
+        name: worst(asyncrl.load_policy(folder, agent=name), name == "player_1") for name in ("player_1", "player_2")
+    }
+
+
+def nash_conv(folder, target, steps, seed):
+    """Kuhn poker: what both players together would gain by their best responses, over all their pure strategies."""
+    from benchmarks.agent_envs import OPEN, kuhn_observation, kuhn_payoff
+
+    policies = [asyncrl.load_policy(folder, agent=f"player_{player}") for player in range(2)]
+    bets = {
+        (card, history): policies[len(history) % 2].probabilities(kuhn_observation(card, history))[1]
+        for card in range(3)
+        for history in OPEN
+    }
+
+    def value(bets, cards, history=""):
+        if history not in OPEN:
+            return kuhn_payoff(cards, history)
+        bet = bets[cards[len(history) % 2], history]
+        return bet * value(bets, cards, history + "b") + (1 - bet) * value(bets, cards, history + "p")
+
+    def responses(player):
+        own = [key for key in bets if len(key[1]) % 2 == player]
+        for pure in itertools.product((0, 1), repeat=len(own)):
+            changed = bets | dict(zip(own, pure, strict=True))
+            yield fmean(value(changed, cards) for cards in itertools.permutations(range(3), 2))
+
+    return {"nash_conv": max(responses(0)) - min(responses(1))}
+
+
+def wins(folder, target, steps, seed):
+    """Against random play, and against the oldest checkpoint that was kept. There both sample, so that games differ."""
+    earlier = min((folder / "checkpoints").glob("step-*.ckpt"))
+    old = asyncrl.evaluate(folder, against=earlier, episodes=200, sample=True)
+    return {
+        "against_random": asyncrl.evaluate(folder, against="random", episodes=1000)["win_rate"],
+        f"against_{earlier.stem}": old["win_rate"],
+    }
+
+
+def returns(folder, target, steps, seed):
+    episodes = 10 if "pursuit" in target else 100
+    return {
+        "return": asyncrl.evaluate(folder, episodes=episodes, sample=True)["return_mean"],
+        "random": play(references.load(target)(), lambda env, agent, obs: env.action_space(agent).sample(), episodes),
+    }
+
+
+def beside_sb3(folder, target, steps, seed):
+    """Stable-Baselines3's PPO through SuperSuit, with one padded policy as its tutorial has it, and 16 envs."""
+    import supersuit
+    import torch
+    from stable_baselines3 import PPO
+
+    def padded():
+        return supersuit.pad_action_space_v0(supersuit.pad_observations_v0(references.load(target)()))
+
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)  # SuperSuit's vector env cannot be seeded through Stable-Baselines3
+    vector = supersuit.pettingzoo_env_to_vec_env_v1(padded())
+    vector = supersuit.concat_vec_envs_v1(vector, 16, num_cpus=0, base_class="stable_baselines3")
+    model = PPO("MlpPolicy", vector, n_steps=64, batch_size=256, learning_rate=1e-3, device="cpu")
+    started, cpu = time.perf_counter(), time.process_time()
+    model.learn(steps)
+    done = model.num_timesteps
+    speeds = {"sb3_steps_per_s": done / (time.perf_counter() - started), "sb3_cpu_s": time.process_time() - cpu}
+    peer = play(padded(), lambda env, agent, obs: int(model.predict(obs)[0]), 100)
+    return {**returns(folder, target, steps, seed), "sb3_return": peer, **speeds}
+
+
+def play(env, choose, episodes):
+    """The mean return of an agent in a parallel env."""
+    total = 0.0
+    for episode in range(episodes):
+        obs, _ = env.reset(seed=episode)
+        while env.agents:
+            obs, rewards, *_ = env.step({agent: choose(env, agent, obs[agent]) for agent in env.agents})
+            total += sum(rewards.values())
+    return float(total / episodes / len(env.possible_agents))
+
+
+#: The env, the steps, and what is measured.
+ROWS = {
+    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 1_000_000, worst_cases),
+    "connect_four": ("pettingzoo.classic.connect_four_v3:env", 1_000_000, wins),
+    "kuhn": (f"{OWN}:Kuhn", 1_000_000, nash_conv),
+    "spread": ("mpe2.simple_spread_v4:parallel_env", 500_000, beside_sb3),
+    "speaker_listener": ("mpe2.simple_speaker_listener_v4:parallel_env", 300_000, beside_sb3),
+    "pursuit": ("pettingzoo.sisl.pursuit_v6:parallel_env", 500_000, returns),
+    "foraging": (f"{OWN}:Foraging", 5_000_000, returns),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--steps", type=int, help="in place of each row's own")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings of asyncrl's runs")
+    parser.add_argument("--alone", action="store_true", help="leave Stable-Baselines3 out")
+    given = parser.parse_args()
+    for row, seed in itertools.product(given.rows, given.seeds):
+        target, steps, measure = ROWS[row]
+        steps, measure = given.steps or steps, returns if given.alone and measure is beside_sb3 else measure
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, before = Path(scratch, "run"), sum(os.times()[:4])
+            settings = {"checkpoint": {"keep": 100}, **from_words(given.set)}
+            asyncrl.train(target, dir=folder, total_steps=steps, seed=seed, progress=False, **settings)
+            status = json.loads((folder / "summary.json").read_text())
+            found = {name: status[name] for name in ("steps", "elapsed_s", "steps_per_s")}
+            found |= {"cpu_s": sum(os.times()[:4]) - before, "rating": status["metrics"].get("rating")}
+            print(json.dumps({"row": row, "seed": seed, **found, **measure(folder, target, steps, seed)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
