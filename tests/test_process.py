@@ -1,12 +1,16 @@
 """The process layer's decisions and formats."""
 
+import io
 import itertools
+import os
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.errors import Fault
+from asyncrl.process.child import _Stream
 from asyncrl.process.framing import Unframer, frame
 from asyncrl.process.timing import GiveUp, RestartBudget, StillTimer
 from asyncrl.rollout.weights import WeightBoard
@@ -62,3 +66,26 @@ def test_a_reader_never_keeps_a_mixture_of_versions(depth, overtakes):
     publish()
     version = board.read(copy)
     assert copied == {"a": version, "b": version}
+
+
+def test_a_childs_pipe_is_closed_only_once():
+    """A second close would hit whatever file another thread had opened with that number meanwhile."""
+    received, still_open = bytearray(), []
+
+    class Pipe(io.FileIO):
+        def close(self):
+            if not self.closed:
+                still_open.append(os.path.exists(f"/dev/fd/{self.fileno()}"))  # noqa: PTH110
+            super().close()
+
+    async def read():
+        near, far = os.pipe()
+        stream = _Stream(received.extend)
+        transport = await stream.read_from(Pipe(near))
+        os.write(far, b"last words")
+        os.close(far)
+        await stream.closed
+        transport.close()
+
+    pytest.importorskip("uvloop").run(read())
+    assert received == b"last words" and still_open == [True]

@@ -21,7 +21,7 @@ class Unlucky(gymnasium.Wrapper):
     """One step in `one_in` raises or segfaults, before it is taken. The file `tally` gets a byte for each that is.
 
     While the file `down` exists, the envs in `down_envs`, or else all, can neither be built nor step.
-    They find that out after `refusal_s`, and by a segfault if that is `how` they fail.
+    They find that out after `refusal_s`, and by a segfault if `how` is `segfault-when-down`.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Unlucky(gymnasium.Wrapper):
     def connect(self):
         if self.down and os.path.exists(self.down):  # noqa: PTH110
             time.sleep(self.refusal_s)
-            if self.how == "segfault":
+            if self.how == "segfault-when-down":
                 ctypes.string_at(0)
             raise ConnectionRefusedError("the database is starting up")
 

@@ -84,6 +84,8 @@ class EnvHealth:
             if failures is None or failures.steps != done:
                 failures = self._failures[env] = _Failures(done, now, fault)
             failures.count += 1
+            if (failures.first.kind, fault.kind) == ("crash", "exception"):  # the error says why it stays down
+                failures.first = fault
             if env in blamed:
                 failures.own += 1
                 failures.first_own = failures.first_own or fault

@@ -58,7 +58,7 @@ class EnvFailed:
 
 
 @dataclass(frozen=True)
-class EnvSlow:
+class EnvWarning:
     """A warning, such as that a coroutine env is half way to its deadline."""
 
     fault: Fault

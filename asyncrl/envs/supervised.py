@@ -15,7 +15,7 @@ from typing_extensions import TypeVar
 from asyncrl.context import Context
 from asyncrl.envs.health import EnvHealth, pause_before_retry
 from asyncrl.envs.journal import Journal
-from asyncrl.envs.messages import EnvCall, EnvFailed, EnvRules, EnvSlow
+from asyncrl.envs.messages import EnvCall, EnvFailed, EnvRules, EnvWarning
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
@@ -121,10 +121,10 @@ class EnvGroup(EnvProcess[S]):
         self._inherited_steps = self.health.steps.copy()
         await super().load(child, seeds)
 
-    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+    def on_notice(self, notice: EnvFailed | EnvWarning) -> None:
         assert self.child is not None
         fault = self.child.attribute(notice.fault)
-        if isinstance(notice, EnvSlow):
+        if isinstance(notice, EnvWarning):
             self.context.events.warning(fault)
         elif self._verdict is None:
             steps = int(self._inherited_steps[notice.envs.start]) + notice.steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import pickle
 import signal
 import socket
@@ -73,10 +74,9 @@ class _Stream(asyncio.Protocol):
         self.closed = asyncio.get_running_loop().create_future()
 
     async def read_from(self, end: socket.socket | IO[bytes]) -> asyncio.BaseTransport:
-        loop = asyncio.get_running_loop()
         if isinstance(end, socket.socket):
-            return (await loop.create_connection(lambda: self, sock=end))[0]
-        return (await loop.connect_read_pipe(lambda: self, end))[0]
+            return (await asyncio.get_running_loop().create_connection(lambda: self, sock=end))[0]
+        return _PipeReader(end, self)
 
     def data_received(self, data: bytes) -> None:
         self._on_data(data)
@@ -84,6 +84,27 @@ class _Stream(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.done():
             self.closed.set_result(None)
+
+
+class _PipeReader(asyncio.BaseTransport):
+    """uvloop's own closes a pipe's descriptor twice, and by then another thread may have opened a file with it."""
+
+    def __init__(self, pipe: IO[bytes], stream: _Stream) -> None:
+        super().__init__()
+        self._pipe, self._stream, self._loop = pipe, stream, asyncio.get_running_loop()
+        self._loop.add_reader(pipe.fileno(), self._read)
+
+    def _read(self) -> None:
+        if data := os.read(self._pipe.fileno(), 1 << 18):
+            self._stream.data_received(data)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._loop.remove_reader(self._pipe.fileno())
+            self._pipe.close()
+            self._stream.connection_lost(None)
 
 
 class _MethodNames:

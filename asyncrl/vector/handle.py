@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from asyncrl.envs.messages import EnvFailed, EnvSlow, StepTiming
+from asyncrl.envs.messages import EnvFailed, EnvWarning, StepTiming
 from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault
 from asyncrl.process.child import Child, ChildFault
@@ -63,7 +63,7 @@ class WorkerHandle(EnvGroup["VectorWorker"]):
         await child.during(child.call(child.service.serve, context.children.segment, plan, self.envs, self.rules))
         raise ChildFault(child.attribute(Fault("crash", "closed its socket to the trainer")))
 
-    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+    def on_notice(self, notice: EnvFailed | EnvWarning) -> None:
         self._reproduce = ""
         super().on_notice(notice)
         if isinstance(notice, EnvFailed) and self._verdict is None:

@@ -73,7 +73,7 @@ def test_the_envs_that_work_keep_training_and_keep_their_process(cli, kind):
 
 
 def test_an_env_that_keeps_crashing_gets_a_worker_to_itself(cli):
-    words = ("env.kwargs={down: down, down_envs: [1], how: segfault}", "env.count=3", "algo.rollout_steps=16")
+    words = ("env.kwargs={down: down, down_envs: [1], how: segfault-when-down}", "env.count=3", "algo.rollout_steps=16")
     run = cli.start(*KINDS["plain"], *AUDITED, *words, "total_steps=1e9")
     assert len(run.training()["workers"]) == 1
     (cli.folder / "down").touch()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from asyncrl.collection.placement import WorkerLife, needs_timing
 from asyncrl.collection.worker.messages import Assignment
-from asyncrl.envs.messages import Answers, EnvCall, EnvFailed, EnvSlow
+from asyncrl.envs.messages import Answers, EnvCall, EnvFailed, EnvWarning
 from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault, Phase
 from asyncrl.process.child import Child, ChildFault
@@ -80,7 +80,7 @@ class WorkerHandle(EnvGroup["Worker"]):
                 self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - started_at, culprit)
         return pause_s
 
-    def on_notice(self, notice: EnvFailed | EnvSlow) -> None:
+    def on_notice(self, notice: EnvFailed | EnvWarning) -> None:
         if not self.ready.is_set():
             self._note_envs_alive()
         super().on_notice(notice)

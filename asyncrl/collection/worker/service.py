@@ -16,7 +16,7 @@ from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.plain import PlainDriver
 from asyncrl.envs.drivers.vector import VectorDriver
 from asyncrl.envs.local import EnvService
-from asyncrl.envs.messages import Answers, EnvCall, EnvProbe, EnvRules, EnvSlow, StepTiming
+from asyncrl.envs.messages import Answers, EnvCall, EnvProbe, EnvRules, EnvWarning, StepTiming
 from asyncrl.envs.notices import forward_warnings
 from asyncrl.envs.probe import time_steps
 from asyncrl.envs.spaces import Spaces
@@ -56,7 +56,7 @@ class Worker(EnvService):
 
             kind = CoroutineDriver
         self._indices, self._spaces = indices, Spaces(probe.spaces)
-        forward_warnings(lambda warning: notify(EnvSlow(warning)))
+        forward_warnings(lambda warning: notify(EnvWarning(warning)))
         self.envs.remembered = {call.key: call for call in remembered}
         if remembered and self._first:  # it was built without them
             self.envs.discard(indices.start)

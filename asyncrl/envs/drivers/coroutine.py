@@ -15,7 +15,7 @@ from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.env_task import EnvTask
-from asyncrl.envs.messages import Answers, EnvCall, EnvSlow
+from asyncrl.envs.messages import Answers, EnvCall, EnvWarning
 from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
 from asyncrl.envs.simulators import CANNOT_TELL
 from asyncrl.errors import Fault, NeedsFreshProcess, Phase
@@ -280,7 +280,7 @@ class CoroutineDriver(Driver):
             self._heartbeat.enter(Phase.LOOP)
             for task in self._tasks:
                 if warning := task.watch(elapsed_s, self.rules):
-                    self._notify(EnvSlow(warning))
+                    self._notify(EnvWarning(warning))
                 if task.stuck and task.overdue and self._error is None:
                     self._report_task(task, task.overdue)
                     self._fail_worker(NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call"))

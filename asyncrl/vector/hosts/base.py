@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.local import LocalEnvs
-from asyncrl.envs.messages import EnvRules, EnvSlow
+from asyncrl.envs.messages import EnvRules, EnvWarning
 from asyncrl.envs.recovery import Recovery
 from asyncrl.envs.values import as_info
 from asyncrl.errors import BadData, ConfigError, Fault, Phase
@@ -220,4 +220,4 @@ class Host(ABC):
         if key not in self._warned_of:
             self._warned_of.add(key)
             detail = f"the value under {key!r} cannot be pickled, so its repr() is returned in its place"
-            notify(EnvSlow(Fault("bad_data", "got an info that cannot leave its process", detail)))
+            notify(EnvWarning(Fault("bad_data", "got an info that cannot leave its process", detail)))

@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.env_task import EnvTask
-from asyncrl.envs.messages import EnvSlow
+from asyncrl.envs.messages import EnvWarning
 from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
 from asyncrl.envs.simulators import CANNOT_TELL
 from asyncrl.errors import NeedsFreshProcess, Phase
@@ -145,7 +145,7 @@ class CoroutineHost(Host):
             self._heartbeat.enter(Phase.LOOP)
             for task in self._tasks.values():
                 if warning := task.watch(elapsed_s, self._rules):
-                    notify(EnvSlow(warning))
+                    notify(EnvWarning(warning))
                 if task.stuck and task.overdue:
                     self._report(task.index, task.overdue)
                     raise NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call")
