@@ -105,7 +105,7 @@ class Context:
         config._code = self.recipe.code
         return config
 
-    def kept(self, fault: Fault) -> Fault:
+    def store_fault(self, fault: Fault) -> Fault:
         return self.keep_fault(fault, self) if self.keep_fault and fault.journal else fault
 
     def within(self, share: Share) -> Context:

@@ -10,7 +10,7 @@ from asyncrl.context import Context
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import S
 from asyncrl.process.supervised import Supervised
-from asyncrl.process.timing import Deadline, GiveUp, RestartBudget
+from asyncrl.process.timing import Deadline, GiveUp, ModelRestarts
 
 _LEAST_BOOT_S = 120.0
 
@@ -46,7 +46,7 @@ class ModelProcess(RunProcess[S]):
 
     def __init__(self, context: Context, name: str, service: str) -> None:
         super().__init__(context, name, service)
-        self.budget = RestartBudget(context.config.learner.max_restarts, math.inf, 1.0, "learner")
+        self.budget = ModelRestarts(context.config.learner.max_restarts, math.inf, 1.0, "learner")
 
     def judge(self, fault: Fault) -> float:
         self.refuse_hopeless(fault)

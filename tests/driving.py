@@ -48,7 +48,7 @@ def collect(envs, count, steps):
         shapes = Shapes(spaces.obs_specs, len(spaces.choices) + spaces.continuous, 0, 0, {})
         full = allocate(shapes, steps, count)
         writer = RolloutWriter(OpenColumns(shapes, steps, count, np.zeros), full, range(count), driver.obs)
-        driver.attach(writer, RandomActor(spaces), in_step=True)
+        driver.attach(writer, RandomActor(spaces), lockstep=True)
         writer.take_slot(range(count))
         driver.fill()
     finally:

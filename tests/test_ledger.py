@@ -14,9 +14,14 @@ moves = st.lists(
 class Model:
     """Plays workers and a learner against a ledger, and keeps its own account of every column."""
 
-    def __init__(self, envs, workers, lag, in_step):
+    def __init__(self, envs, workers, lag, lockstep):
         self.widths = [len(share) for share in share_envs(envs, min(workers, envs))]
-        self.ledger, self.envs, self.lag, self.in_step = Ledger(self.widths, lag, in_step=in_step), envs, lag, in_step
+        self.ledger, self.envs, self.lag, self.lockstep = (
+            Ledger(self.widths, lag, lockstep=lockstep),
+            envs,
+            lag,
+            lockstep,
+        )
         self.held, self.full, self.batch, self.version = {}, {}, None, 1
         self.filled, self.learned = [0] * len(self.widths), []
         self.ledger.published(1)
@@ -59,8 +64,8 @@ class Model:
 
 
 @given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 3), st.booleans(), moves)
-def test_each_column_has_one_owner_and_is_learned_once_in_order(envs, workers, lag, in_step, moves):
-    model = Model(envs, workers, lag, in_step)
+def test_each_column_has_one_owner_and_is_learned_once_in_order(envs, workers, lag, lockstep, moves):
+    model = Model(envs, workers, lag, lockstep)
     model.play(moves)
     before = len(model.learned)
     model.play([(move, worker) for _ in range(6) for move in ("work", "learn") for worker in range(len(model.widths))])
@@ -72,7 +77,7 @@ def test_each_column_has_one_owner_and_is_learned_once_in_order(envs, workers, l
 
 
 @given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 3), moves)
-def test_in_step_batches_do_not_depend_on_timing(envs, workers, lag, moves):
+def test_lockstep_batches_do_not_depend_on_timing(envs, workers, lag, moves):
     model = Model(envs, workers, lag, True)
     model.play(moves)
     for turn, batch in enumerate(model.learned):

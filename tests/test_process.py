@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from asyncrl.errors import Fault
 from asyncrl.process.child import _Stream
 from asyncrl.process.framing import Unframer, frame
-from asyncrl.process.timing import GiveUp, RestartBudget, StillTimer
+from asyncrl.process.timing import GiveUp, ModelRestarts, StillTimer
 from asyncrl.rollout.weights import WeightBoard
 
 
@@ -27,7 +27,7 @@ def test_whole_messages_arrive_however_the_stream_is_cut(messages, cuts, death):
 
 @given(st.integers(0, 5), st.integers(1, 50), st.lists(st.tuples(st.integers(0, 30), st.booleans())))
 def test_the_budget_gives_up_exactly_when_a_rule_is_broken(most, window_s, history):
-    budget, now, times, row = RestartBudget(most, window_s, 5, "workers"), 0, [], []
+    budget, now, times, row = ModelRestarts(most, window_s, 5, "workers"), 0, [], []
     for number, (gap_s, worked) in enumerate(history):
         now += gap_s
         if worked:

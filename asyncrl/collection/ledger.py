@@ -20,12 +20,12 @@ class Ledger:
     A batch is as many columns as there are envs: the oldest that are full, whoever made them. Workers get slots
     while fewer than `lag + 1` batches are outstanding, which is the back-pressure.
 
-    `in_step` trades that freedom for repeatability. Batch r is then each worker's r-th rollout, in worker order,
+    `lockstep` trades that freedom for repeatability. Batch r is then each worker's r-th rollout, in worker order,
     collected with the weights from exactly `lag` updates earlier. The workers' `widths` must then stay as they are.
     """
 
-    def __init__(self, widths: Sequence[int], lag: int, *, in_step: bool) -> None:
-        self._widths, self._lag, self._in_step = widths, lag, in_step
+    def __init__(self, widths: Sequence[int], lag: int, *, lockstep: bool) -> None:
+        self._widths, self._lag, self._lockstep = widths, lag, lockstep
         self.batch = sum(widths)
         self.columns = (lag + 1) * self.batch + max(widths)  # the last slot may overshoot the limit
         self._free = list(range(self.columns))
@@ -47,7 +47,7 @@ class Ledger:
         """A slot with a column for each of the worker's envs, unless collection is too far ahead."""
         assert worker not in self._held
         version = None
-        if self._in_step:
+        if self._lockstep:
             rollouts, salvaged = divmod(self._filled[worker], width)
             if (ahead := rollouts - self._batches) > self._lag:
                 return None
@@ -65,13 +65,13 @@ class Ledger:
         If its process has failed, that must be reaped by now. Until then it could still write.
         """
         columns = self._held.pop(worker, [])
-        self._full[worker if self._in_step else 0].extend(columns[:filled])
+        self._full[worker if self._lockstep else 0].extend(columns[:filled])
         self._free += columns[filled:]
         self._filled[worker] += filled
 
     def take(self) -> list[int] | None:
         """The next batch's columns, if it is complete."""
-        shares = list(enumerate(self._widths if self._in_step else [self.batch]))
+        shares = list(enumerate(self._widths if self._lockstep else [self.batch]))
         if any(len(self._full[queue]) < share for queue, share in shares):
             return None
         return [self._full[queue].popleft() for queue, share in shares for _ in range(share)]

@@ -102,7 +102,7 @@ class LocalPool(Pool):
         """The worker's last process was lost in an env's call. Where that recurs, make the next loss cheaper."""
         self._crashes += 1
         placement, plan = self.placement.value, self.plan.value
-        if placement is None or plan is None or plan.in_step:
+        if placement is None or plan is None or plan.lockstep:
             return
         envs = sum(len(each.envs) for each in self.workers)
         had_server = self.inference is not None
@@ -144,15 +144,15 @@ class LocalPool(Pool):
 
     def _start_worker(self, number: int, envs: range) -> WorkerHandle:
         self.workers.append(worker := WorkerHandle(self, number, envs))
-        self._keep(worker)
+        self._supervise(worker)
         return worker
 
     def _start_inference(self) -> None:
         self.inference = InferenceHandle(self)
-        self._keep(self.inference)
+        self._supervise(self.inference)
 
-    def _keep(self, handle: Supervised) -> None:
-        self._tasks.create_task(handle.keep())
+    def _supervise(self, handle: Supervised) -> None:
+        self._tasks.create_task(handle.supervise())
 
 
 def check_descriptors(children: int) -> None:

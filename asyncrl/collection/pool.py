@@ -28,7 +28,7 @@ class CollectionPlan:
 
     arena: ArenaPlan
     model: bytes
-    in_step: bool
+    lockstep: bool
 
 
 class SlotSource(Protocol):

@@ -25,8 +25,8 @@ class Slots:
     hang, so that lasts only for about two of the worker's own rollouts.
     """
 
-    def __init__(self, ledger: Ledger, *, in_step: bool) -> None:
-        self.ledger, self._in_step = ledger, in_step
+    def __init__(self, ledger: Ledger, *, lockstep: bool) -> None:
+        self.ledger, self._lockstep = ledger, lockstep
         self.is_open = False
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, _Request] = {}
@@ -77,7 +77,7 @@ class Slots:
                 del self._waiting[worker]
 
     def _is_of_use(self, request: _Request) -> bool:
-        if self._in_step or self.ledger.outstanding < self._batches_left * self.ledger.batch:
+        if self._lockstep or self.ledger.outstanding < self._batches_left * self.ledger.batch:
             return True
         if self._loop.time() < request.patient_until:
             if request.reminder is None:

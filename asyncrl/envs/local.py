@@ -47,8 +47,8 @@ class LocalEnvs:
         self._alive: dict[int, tuple[Any, int, int]] = {}
         self._objects: set[int] = set()
         self._releases: Counter[int] = Counter()
-        assert heartbeat.spare is not None
-        self.journal = Journal(heartbeat.spare)
+        assert heartbeat.journal_memory is not None
+        self.journal = Journal(heartbeat.journal_memory)
         self.width: int | None = None
         #: The user's calls that each new env gets, by their key, oldest first.
         self.remembered: dict[tuple[str, str], EnvCall] = {}
@@ -125,7 +125,7 @@ class LocalEnvs:
         seed = self._begin(envs, vector=True) // 2
         with self.simulators.building(envs.start):
             vector: Vector = self.call(Phase.BUILD, -1, self.maker.create_vector, envs.start, len(envs))
-            self._keep(envs.start, vector.env, len(envs))
+            self._register(envs.start, vector.env, len(envs))
             first_reset = self._first_reset(
                 call, vector, seed, lambda each: make_vector_call(each, vector.env, len(envs))
             )
@@ -163,7 +163,7 @@ class LocalEnvs:
     def adopt(self, index: int, env: Any) -> Built:
         """Take charge of what the maker created."""
         built = self.maker.finish(env)
-        self._keep(index, built.env, 1)
+        self._register(index, built.env, 1)
         return built
 
     def release(self, index: int) -> Callable[[], Any]:
@@ -221,7 +221,7 @@ class LocalEnvs:
             self.heartbeat.enter(Phase.CLOSE, errors[0][0])
             raise errors[0][1]
 
-    def _keep(self, index: int, env: Any, count: int) -> None:
+    def _register(self, index: int, env: Any, count: int) -> None:
         if (identity := id(innermost(env))) in self._objects:
             raise ConfigError(ONE_OBJECT)
         self._objects.add(identity)

@@ -23,7 +23,7 @@ _WORK_PER_FAILED_TRY = 5
 
 
 @dataclass
-class _Failures:
+class _Streak:
     """One env's failures since its last completed step, which brought its count to `steps`."""
 
     envs: range
@@ -38,7 +38,7 @@ class Recovery:
         self, local: LocalEnvs, count: int, longest_pause_s: float, notify: Callable[[EnvFailed], None]
     ) -> None:
         self._local, self._count, self._longest_pause_s, self._notify = local, count, longest_pause_s, notify
-        self._failures: dict[int, _Failures] = {}
+        self._failures: dict[int, _Streak] = {}
         self._any_worked = False
         self._resting_until = 0.0
         #: The envs that are down, with the time at which each is to be built again.
@@ -58,7 +58,7 @@ class Recovery:
         self._notify(EnvFailed(fault, envs, steps))
         failures = self._failures.get(envs.start)
         if failures is None or (failures.envs, failures.steps) != (envs, steps):
-            failures = self._failures[envs.start] = _Failures(envs, steps)
+            failures = self._failures[envs.start] = _Streak(envs, steps)
         failures.count += 1
         self._any_worked |= steps > 0
 

@@ -19,7 +19,7 @@ from asyncrl.envs.messages import EnvCall, EnvFailed, EnvRules, EnvWarning
 from asyncrl.errors import Fault, Phase, RunFailed
 from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
-from asyncrl.process.timing import Deadline, GiveUp, RestartLimit
+from asyncrl.process.timing import Deadline, EnvRestarts, GiveUp
 from asyncrl.recipe import EnvRecipe
 from asyncrl.seeds import Seeds
 from asyncrl.supervision import RunProcess
@@ -37,7 +37,7 @@ class EnvProcess(RunProcess[S]):
 
     def __init__(self, context: Context, name: str, service: str) -> None:
         super().__init__(context, name, service)
-        self._limits: defaultdict[str, RestartLimit] = defaultdict(RestartLimit)
+        self._limits: defaultdict[str, EnvRestarts] = defaultdict(EnvRestarts)
 
     @property
     def recipe(self) -> EnvRecipe:
@@ -63,13 +63,13 @@ class EnvProcess(RunProcess[S]):
     async def load(self, child: Child[S], seeds: Seeds) -> None:
         await child.call(child.service.load, self.recipe, seeds)
 
-    def kept(self, fault: Fault) -> Fault:
+    def store_fault(self, fault: Fault) -> Fault:
         """Store what led to a fault in an env's call. After a crash or a hang, that is still in shared memory."""
-        spare = self.child.heartbeat.spare if self.child else None
-        if not fault.journal and not fault.reproduce and spare and fault.phase is not None and fault.phase.in_env:
+        memory = self.child.heartbeat.journal_memory if self.child else None
+        if not fault.journal and not fault.reproduce and memory and fault.phase is not None and fault.phase.in_env:
             with contextlib.suppress(Exception):  # a crash may have scribbled on it
-                fault = replace(fault, journal=Journal(spare).recording(fault.env, self.known_calls))
-        return replace(self.context, recipe=self.recipe).kept(fault)
+                fault = replace(fault, journal=Journal(memory).recording(fault.env, self.known_calls))
+        return replace(self.context, recipe=self.recipe).store_fault(fault)
 
     def count_restart(self, fault: Fault, who: str) -> None:
         """Raise RunFailed if `workers.max_restarts` allows no more for `who`."""
@@ -95,7 +95,7 @@ class EnvProcess(RunProcess[S]):
             error = None if closing.cancelled() else closing.exception()
             if isinstance(error, ChildFault) and error.fault.phase == Phase.CLOSE:
                 self.context.events.fault(
-                    replace(self.kept(error.fault), outcome="Its process was ended all the same.")
+                    replace(self.store_fault(error.fault), outcome="Its process was ended all the same.")
                 )
             if not closing.cancelled():
                 await child.let_exit()
@@ -159,7 +159,7 @@ class EnvGroup(EnvProcess[S]):
     def _record(self, fault: Fault, who: str, envs: range, steps: int | None = None) -> None:
         now, events = time.monotonic(), self.context.events
         known_down = self.health.is_down(now, envs.start)
-        fault = replace(fault, journal=None) if known_down else self.kept(fault)
+        fault = replace(fault, journal=None) if known_down else self.store_fault(fault)
         bug: GiveUp | None = self.health.record(now, fault, envs, steps)
         if bug:
             raise RunFailed(self.explain(bug.conclude(fault, who if fault.env is None else f"env {fault.env}")))

@@ -76,7 +76,7 @@ class EvaluatorHandle(EnvProcess["Evaluator"]):
         if fault.kind == "requested":
             return 0.0
         if fault.kind != "config":
-            fault = self.kept(fault)
+            fault = self.store_fault(fault)
             self.count_restart(fault, self.name)
         outcome, pause_s = "It is being replaced.", 0.0
         if job is not None and episode is not None:

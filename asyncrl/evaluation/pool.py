@@ -46,7 +46,7 @@ class Evaluators:
         """Start beside a run. A separate env is built at once, so that a mistake in it is refused before training."""
         self.to_check = spaces if self.context.evaluation else None
         for handle in self.handles:
-            tasks.create_task(handle.keep())
+            tasks.create_task(handle.supervise())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CHECK_S):
                 await self.until(lambda: self.to_check is None)

@@ -99,7 +99,7 @@ async def serve_alone(handles: Sequence[RunProcess], job: Coroutine[Any, Any, T]
     context = handles[0].context
     async with context.children:
         working = asyncio.create_task(job)
-        tasks: list[asyncio.Task[Any]] = [*(asyncio.create_task(handle.keep()) for handle in handles), working]
+        tasks: list[asyncio.Task[Any]] = [*(asyncio.create_task(handle.supervise()) for handle in handles), working]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in ended:

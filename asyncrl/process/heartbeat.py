@@ -34,14 +34,14 @@ class Heartbeat:
         whole = memoryview(mmap(-1, SIZE) if memory is None else memory)
         self.cells = whole[:_CELLS_BYTES].cast("q")
         #: Whatever else the child wants the supervisor to find after a crash.
-        self.spare: memoryview | None = whole[_CELLS_BYTES:]
+        self.journal_memory: memoryview | None = whole[_CELLS_BYTES:]
         #: The coroutine that the main thread is waiting for, if any, to be shown with the stacks.
         self.awaiting: object = None
 
     def freeze(self) -> None:
         """Keep the last values, and let go of the shared memory with its descriptor."""
         self.cells = memoryview(bytearray(self.cells)).cast("q")
-        self.spare = None
+        self.journal_memory = None
 
     def enter(self, phase: Phase, env: int = -1, step: int = 0) -> None:
         """Start a phase, and with it a fresh deadline. `step` is the step of that env's episode."""

@@ -63,7 +63,7 @@ class Supervised(ABC, Generic[S]):
         """Called with whatever the child sends through `notify`."""
         raise NotImplementedError
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         while True:
             self.state = "starting"
             self.child = child = await self._children.spawn(self._role)

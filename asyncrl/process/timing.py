@@ -70,7 +70,7 @@ class GiveUp:
         return replace(self.first_cause, outcome=outcome)
 
 
-class RestartBudget:
+class ModelRestarts:
     """Allows `most` restarts within any `window_s`, and never a third fault in a row with no work between."""
 
     def __init__(self, most: float, window_s: float, backoff_s: float, section: str) -> None:
@@ -104,7 +104,7 @@ class RestartBudget:
         return Restart(self._backoff_s if self._ever_worked else min(self._backoff_s, 0.5))
 
 
-class RestartLimit:
+class EnvRestarts:
     """`workers.max_restarts`, for one worker or env."""
 
     def __init__(self) -> None:

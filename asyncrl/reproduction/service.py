@@ -135,7 +135,7 @@ class _PlayedBackVector(VectorDriver):
         self._open(self._indices)
         self._recovery.down.clear()
         writer = _private_writer(self._spaces, len(self._indices), self.obs)
-        self.attach(writer, self, in_step=False)
+        self.attach(writer, self, lockstep=False)
         calls: defaultdict[int, deque[EnvCall]] = defaultdict(deque)
         for entry, event in recording.life.events:
             if isinstance(event, EnvCall):

@@ -30,7 +30,7 @@ class Startup:
 
     async def run(self, tasks: asyncio.TaskGroup) -> Slots:
         context, pool, learner = self._context, self._pool, self._learner
-        tasks.create_task(learner.keep())
+        tasks.create_task(learner.supervise())
         pool.begin(tasks)
 
         probe = await pool.probe.get()
@@ -51,14 +51,14 @@ class Startup:
         context.config = config = context.config.filled(machine).updated(prepared.settings)
 
         lag, envs = config.algo.max_policy_lag, config.env.count
-        in_step = config.deterministic or lag == 0
+        lockstep = config.deterministic or lag == 0
         widths = [len(share) * prepared.shapes.streams for share in share_envs(envs, placement.workers)]
-        ledger = Ledger(widths, lag, in_step=in_step)
+        ledger = Ledger(widths, lag, lockstep=lockstep)
         arena = ArenaPlan(prepared.shapes, config.algo.rollout_steps, ledger.columns, envs, lag + 3)
         _check_memory(arena)
         context.children.segment.resize(arena.size)
-        pool.slots = Slots(ledger, in_step=in_step)
-        pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), in_step))
+        pool.slots = Slots(ledger, lockstep=lockstep)
+        pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), lockstep))
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters
         if prepared.agents:

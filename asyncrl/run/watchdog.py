@@ -56,5 +56,5 @@ async def watch_for_outage(context: Context, pool: Pool, save: Callable[[], Awai
 
 
 def blocks_training(context: Context, pool: Pool, outage: Outage | None) -> bool:
-    in_step = pool.plan.value is not None and pool.plan.value.in_step
-    return outage is not None and (in_step or outage.envs_down >= context.config.env.count)
+    lockstep = pool.plan.value is not None and pool.plan.value.lockstep
+    return outage is not None and (lockstep or outage.envs_down >= context.config.env.count)

@@ -77,9 +77,9 @@ class WorkerHandle(EnvGroup["VectorWorker"]):
         self._cause = replace(fault, reproduce=self._reproduce)
         return pause_s
 
-    def kept(self, fault: Fault) -> Fault:
+    def store_fault(self, fault: Fault) -> Fault:
         """The command that repeats it also goes in the report that the user's trainer gets."""
-        fault = super().kept(fault)
+        fault = super().store_fault(fault)
         self._reproduce = fault.reproduce
         return fault
 

@@ -127,7 +127,7 @@ class Pool(Exchange):
         if not self._sent:
             self._torn = False
             raise NoAsyncCallError("No env is taking a step. Call send() first.", "send")
-        self._supervisor.in_step = fewest is None
+        self._supervisor.lockstep = fewest is None
         if fewest is None:
             self._take_prompt_replies()
             self._wait(lambda: not self._asked)
@@ -160,7 +160,7 @@ class Pool(Exchange):
     def _settle_down(self) -> None:
         """Let the requests that are out end. Their results are kept."""
         self._enter()
-        self._supervisor.in_step = True
+        self._supervisor.lockstep = True
         self._poll(0)
         self._wait(lambda: not self._asked)
         self._torn = True

@@ -45,7 +45,7 @@ class Records:
             context.keep_fault = self._faults.keep
         context.events.listeners.append(self._note)
 
-    async def keep(self) -> None:
+    async def write_forever(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_S)
             self._flush(last=False)

@@ -45,7 +45,7 @@ class Supervisor:
         self.bell.setblocking(False)
         self._ringer.setblocking(False)
         #: Kept by the user's thread: whether it has waited for envs lately, and whether for all of them at once.
-        self.wanted, self.in_step = False, True
+        self.wanted, self.lockstep = False, True
         self._handles: list[WorkerHandle] = []
         self._stop = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -128,11 +128,11 @@ class Supervisor:
     async def _work(self) -> None:
         context = self.context
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._records.keep())
-            tasks.create_task(self._handles[0].keep())
+            tasks.create_task(self._records.write_forever())
+            tasks.create_task(self._handles[0].supervise())
             for number, envs in enumerate((await self.plan.get()).groups[1:], 1):
                 self._handles.append(WorkerHandle(self, number, envs))
-                tasks.create_task(self._handles[-1].keep())
+                tasks.create_task(self._handles[-1].supervise())
             if context.config.workers.max_memory_mb:
                 tasks.create_task(watch_memory(context.children, lambda: self._handles))
             await watch_outages(context, self._outage, self._blocks, self._take_wanted, lambda: asyncio.sleep(0))
@@ -141,7 +141,7 @@ class Supervisor:
         return self.health.outage(time.monotonic())
 
     def _blocks(self, outage: Outage) -> bool:
-        return self.in_step or outage.envs_down >= self.context.config.env.count
+        return self.lockstep or outage.envs_down >= self.context.config.env.count
 
     def _take_wanted(self) -> bool:
         wanted, self.wanted = self.wanted, False

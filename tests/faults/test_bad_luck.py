@@ -129,7 +129,7 @@ def test_a_vector_that_could_never_finish_a_step_is_split(cli):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_in_step_batches_also_outlive_faults(cli, kind):
+def test_lockstep_batches_also_outlive_faults(cli, kind):
     words = ("env.kwargs.one_in=50", "deterministic=true", "env.count=3", "workers.count=1", "algo.rollout_steps=8")
     assert cli.run(*KINDS[kind], *AUDITED, *words, "total_steps=1200").metrics[-1]["cuts"] > 0
 

@@ -127,7 +127,7 @@ class NodeAgent:
                     self._pool = pool = _NodePool(context, self._relay, self._assignment)
                     pool.remembered = self._remembered
                     try:
-                        await self._keep(pool)
+                        await self._serve_pool(pool)
                     finally:
                         await asyncio.gather(*(handle.retire() for handle in pool.handles))
         except Exception as error:
@@ -150,7 +150,7 @@ class NodeAgent:
             self._relay,
         )
 
-    async def _keep(self, pool: _NodePool) -> None:
+    async def _serve_pool(self, pool: _NodePool) -> None:
         """Until the agent is closed, or the run has been silent for too long."""
         async with asyncio.TaskGroup() as group:
             pool.begin(group)
@@ -258,6 +258,6 @@ class _NodePool(LocalPool):
         assert self.placement.value is not None
         return self.placement.value.workers + envs.start
 
-    def _keep(self, handle: Supervised) -> None:
+    def _supervise(self, handle: Supervised) -> None:
         handle.incarnation = self._assignment.number << _AGENT_BITS
-        self.keeping.append(self._tasks.create_task(handle.keep()))
+        self.keeping.append(self._tasks.create_task(handle.supervise()))

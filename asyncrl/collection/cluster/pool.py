@@ -92,7 +92,7 @@ class ClusterPool(Pool):
         return [self._driver]
 
     def begin(self, tasks: asyncio.TaskGroup) -> None:
-        tasks.create_task(self._driver.keep())
+        tasks.create_task(self._driver.supervise())
 
     def place(self, probe: EnvProbe, *, gpu: bool) -> Placement:
         config = self.context.config
@@ -205,8 +205,8 @@ class ClusterPool(Pool):
 
     @property
     def _needs_all(self) -> bool:
-        """Training goes on with any worker, unless batches are made in step."""
-        return self.plan.value is not None and self.plan.value.in_step
+        """Training goes on with any worker, unless batches are made in lockstep."""
+        return self.plan.value is not None and self.plan.value.lockstep
 
     def _check_wait(self, unplaced: int, now: float) -> None:
         limit_s = self.context.config.cluster.wait_timeout_s
@@ -299,7 +299,7 @@ class ClusterPool(Pool):
         for fault in report.warnings:
             events.warning(fault)
         for fault, flags in report.faults:
-            events.fault(self.context.kept(fault), **flags)
+            events.fault(self.context.store_fault(fault), **flags)
         for name, message in report.messages:
             events.emit(name, message)
 
@@ -320,7 +320,7 @@ class ClusterPool(Pool):
         for number, width in report.asking.items():
             self._workers[number].slot, agent.worked = self.slots.acquire(number, width), True
         if report.fatal:
-            self._give_up(agent, self.context.kept(report.fatal))
+            self._give_up(agent, self.context.store_fault(report.fatal))
         elif report.probe:
             self.probe.settle(report.probe)
             self._dismiss(agent)

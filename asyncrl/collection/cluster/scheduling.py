@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from asyncrl.collection.cluster.messages import Loss, Node
 from asyncrl.errors import Fault
-from asyncrl.process.timing import GiveUp, RestartBudget, StillTimer
+from asyncrl.process.timing import GiveUp, ModelRestarts, StillTimer
 
 #: How long Ray's count of free CPUs may lag, and how long it may take to notice that a node is gone.
 SETTLE_S, _UNNOTICED_S = 1.5, 90.0
@@ -18,7 +18,7 @@ class Scheduler:
         #: How many workers share a CPU.
         self.per_cpu = 1
         self._known: set[str] = set()
-        self._budgets: dict[str, RestartBudget] = {}
+        self._budgets: dict[str, ModelRestarts] = {}
         self._avoided_until: dict[str, float] = {}
         self._changed_at = -math.inf
         self._waiting = StillTimer()
@@ -59,7 +59,7 @@ class Scheduler:
         self, node: Node, loss: Loss, fault: Fault, now: float, most: int | None, window_s: float
     ) -> GiveUp | None:
         """A node whose agents keep being lost is given up. One that Ray may still list is avoided for a while."""
-        budget = self._budgets.setdefault(node.id, RestartBudget(0, window_s, 0, "workers"))
+        budget = self._budgets.setdefault(node.id, ModelRestarts(0, window_s, 0, "workers"))
         budget.most = math.inf if most is None else most
         verdict = budget.record(now, fault)
         self._avoided_until[node.id] = now + (_UNNOTICED_S if loss.silent or not loss.answered else 0.0)

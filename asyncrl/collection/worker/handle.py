@@ -155,7 +155,7 @@ class WorkerHandle(EnvGroup["Worker"]):
         if local:
             await child.call(worker.import_torch)
         plan = await pool.plan.get()
-        job = Assignment(plan.arena, plan.model if local else None, plan.in_step)
+        job = Assignment(plan.arena, plan.model if local else None, plan.lockstep)
         await child.call(worker.attach, context.children.segment, job)
         self._started_at, self._inherited_episodes = time.monotonic(), self._total(self.health.episodes)
 

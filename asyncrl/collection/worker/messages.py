@@ -13,4 +13,4 @@ class Assignment:
 
     arena: ArenaPlan
     model: bytes | None
-    in_step: bool
+    lockstep: bool

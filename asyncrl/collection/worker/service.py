@@ -88,7 +88,7 @@ class Worker(EnvService):
         else:
             self._actor = self._make_actor(job, arena)
             self._writer = RolloutWriter(arena.open_columns, arena.rollouts, self._indices, self._driver.obs)
-            self._driver.attach(self._writer, self._actor, in_step=job.in_step)
+            self._driver.attach(self._writer, self._actor, lockstep=job.lockstep)
         gc.freeze()  # torch is here to stay, and every full collection would search it again
 
     def collect(self, slot: Slot, rules: EnvRules) -> None:

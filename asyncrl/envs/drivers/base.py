@@ -51,9 +51,9 @@ class Driver(ABC):
             self._recovery.wait()
             self._rebuild_due()
 
-    def attach(self, writer: RolloutWriter, actor: Acting, *, in_step: bool) -> None:
-        """`in_step` makes each slot hold one column of every env, and the actions independent of timing."""
-        self._writer, self._actor, self._in_step, self._attached = writer, actor, in_step, True
+    def attach(self, writer: RolloutWriter, actor: Acting, *, lockstep: bool) -> None:
+        """`lockstep` makes each slot hold one column of every env, and the actions independent of timing."""
+        self._writer, self._actor, self._lockstep, self._attached = writer, actor, lockstep, True
         for position in np.flatnonzero(self._up).tolist():
             writer.start_stream(position)
 

@@ -39,7 +39,7 @@ class CoroutineDriver(Driver):
         self._loop = self._local.loop
         self._tasks = [EnvTask(position, index, self._heartbeat) for position, index in enumerate(self._indices)]
         self._asking: list[EnvTask] = []
-        #: Those that have asked, and wait for their full column to be handed in or, in step, for the others.
+        #: Those that have asked, and wait for their full column to be handed in or, in lockstep, for the others.
         self._full: list[EnvTask] = []
         self._ready: list[EnvTask] = []
         self._untried = set(self._indices[bool(first) :])
@@ -50,7 +50,7 @@ class CoroutineDriver(Driver):
             self._take(self._tasks[0], *first)
         self._watch = self._loop.create_task(self._watch_deadlines())
         for task in self._tasks:
-            task.running = self._loop.create_task(self._keep(task))
+            task.running = self._loop.create_task(self._play_and_rebuild(task))
             task.running.add_done_callback(self._pass_on_error)
 
     def build(self, *, until_all_are_up: bool) -> None:
@@ -121,7 +121,7 @@ class CoroutineDriver(Driver):
         if self._heartbeat.cells[INTERRUPT]:
             raise Interrupted
 
-    async def _keep(self, task: EnvTask) -> None:
+    async def _play_and_rebuild(self, task: EnvTask) -> None:
         """Play one env for ever, and build it again whenever it fails."""
         while True:
             try:
@@ -196,12 +196,12 @@ class CoroutineDriver(Driver):
             if self._holding:
                 self._wake.set()
                 return
-            if self._in_step:
+            if self._lockstep:
                 if not self._writer.room or len(self._ready) + len(self._full) < len(self._tasks):
                     return
                 for waiting in (self._ready, self._full):
                     waiting.sort(key=lambda task: task.position)
-            if self._full and self._writer.room and not (self._in_step and self._ready):
+            if self._full and self._writer.room and not (self._lockstep and self._ready):
                 self._hand_in()
             if self._ready and self._writer.room:  # without a slot, the run may have no use for more steps
                 self._give_actions()

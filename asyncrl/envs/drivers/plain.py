@@ -50,7 +50,7 @@ class PlainDriver(Driver):
                     self._step_all(behind)
                     if down:
                         break
-            elif not self._up.any() or (self._in_step and down):
+            elif not self._up.any() or (self._lockstep and down):
                 self._recovery.wait()
             else:
                 writer.hand_in(np.flatnonzero(self._up))

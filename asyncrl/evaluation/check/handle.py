@@ -44,7 +44,7 @@ class _CheckerHandle(EnvProcess["Checker"]):
     def judge(self, fault: Fault) -> float:
         """The first fault is the finding, so nothing is restarted."""
         advice = f"{fault.advice} To use breakpoint() in the env, add --in-process."
-        raise RunFailed(replace(self.kept(fault), advice=advice.strip()))
+        raise RunFailed(replace(self.store_fault(fault), advice=advice.strip()))
 
 
 def shares_processes(config: Config) -> bool:

@@ -40,7 +40,7 @@ class CoroutineHost(Host):
         self._has_reply, self._stopping = asyncio.Event(), False
         line.setblocking(False)
         for task in self._tasks.values():
-            task.running = loop.create_task(self._keep(task))
+            task.running = loop.create_task(self._serve_and_rebuild(task))
         self._running = [task.running for task in self._tasks.values()]
         self._running += map(loop.create_task, (self._read(line), self._write(line), self._watch_deadlines()))
         ended, _ = loop.run_until_complete(asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))
@@ -75,7 +75,7 @@ class CoroutineHost(Host):
                 self._has_reply.clear()
                 await self._loop.sock_sendall(line, self._take_reply())
 
-    async def _keep(self, task: EnvTask) -> None:
+    async def _serve_and_rebuild(self, task: EnvTask) -> None:
         index = task.index
         while True:
             kind, argument, revival = await self._requests[index].get()
