@@ -1,5 +1,6 @@
 """Every test runs in a folder of its own, and fails if it leaves a process, thread or descriptor behind."""
 
+import compileall
 import gc
 import os
 import threading
@@ -9,7 +10,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from tests.harness import TAG, Cli, eventually, tagged
+from tests.harness import ROOT, TAG, Cli, eventually, tagged
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that CI adds")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # with PYTHONDONTWRITEBYTECODE set, each child would compile it anew
+        compileall.compile_dir(ROOT / "asyncrl", quiet=2)
 
 
 def pytest_runtest_setup(item):

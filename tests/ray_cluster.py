@@ -61,6 +61,8 @@ class Cluster(contextlib.ExitStack):
             "RAY_TMPDIR": str(self.home),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_raylet_start_wait_time_s": "120",
+            "RAY_worker_niceness": "0",  # at Ray's 15, the other tests on these cores would starve the nodes
         }
 
     def __enter__(self):

@@ -13,9 +13,13 @@ import asyncrl
 from asyncrl import ConfigError
 from asyncrl.envs.build import EnvMaker
 from tests.driving import collect, local
+from tests.harness import need
 
-pytest.importorskip("ale_py")
-pytest.importorskip("cv2")
+
+@pytest.fixture(autouse=True)
+def atari():
+    need("ale_py")
+    need("cv2")
 
 
 def game(name, **kwargs):

@@ -12,7 +12,7 @@ from asyncrl.evaluation.video import Recorder
 from asyncrl.process.serve import fault_from
 from tests.driving import collect, local
 from tests.envs import Plain
-from tests.harness import QUICK
+from tests.harness import QUICK, need
 
 
 def failure(source, **settings):
@@ -176,8 +176,10 @@ gym.register("Before-v0", entry_point=Before, max_episode_steps=3, kwargs={"leng
 
 @pytest.fixture
 def old_envs(tmp_path, monkeypatch):
-    gym = pytest.importorskip("gym")
-    pytest.importorskip("shimmy")
+    need("gym")
+    need("shimmy")
+    import gym
+
     (tmp_path / "old_envs.py").write_text(OLD)
     monkeypatch.syspath_prepend(tmp_path)
     yield
@@ -222,10 +224,11 @@ def drawn_vector(num_envs):
 
 @pytest.mark.parametrize("source", [Drawn, Framed, drawn_vector, "ALE/Pong-v5"])
 def test_a_video_needs_no_render_mode_argument(tmp_path, source):
+    need("imageio_ffmpeg")
     import imageio.v2 as imageio
 
     if atari := isinstance(source, str):
-        pytest.importorskip("ale_py")
+        need("ale_py")
     envs = local(source, vector=atari or source is drawn_vector, render=True)
     recorder = Recorder(envs, envs.open(0)[0].env, tmp_path / "out.mp4")
     recorder.capture()
