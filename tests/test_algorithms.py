@@ -74,12 +74,12 @@ def test_each_passes_the_truncation_probe_across_a_resume(tmp_path, algo, steps)
 
 
 @pytest.mark.slow
-def test_dqn_keeps_its_replay_ratio_and_masks_and_refills_after_a_resume(cli):
+def test_dqn_keeps_its_replay_ratio_and_masks_across_a_resume(cli):
     words = ("algo={name: dqn, replay_ratio: 0.1, learning_starts: 640, minibatch_size: 16}", "workers.max_restarts=0")
     cli.run(env("MaskedRecall"), *QUICK, *words, "total_steps=1280", "workers.inference=central")
     rows = cli.run("--resume", "total_steps=2560").metrics
-    assert [row["steps"] for row in rows] == [*range(640, 1281, 32), *range(1920, 2561, 32)]
-    assert rows[-1]["gradient_steps"] == 2 * int(0.1 * (1280 - 608))
+    assert [row["steps"] for row in rows] == [row["replay_steps"] for row in rows] == [*range(640, 2561, 32)]
+    assert rows[-1]["gradient_steps"] == int(0.1 * (1280 - 608)) + 128
     assert len(cli.json("eval", "run", "--sample")["returns"]) == 10
 
 

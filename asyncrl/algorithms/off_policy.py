@@ -26,12 +26,13 @@ S = TypeVar("S", bound=ReplayConfig)
 #: Minibatches drawn from the replay in one go, if their observations are small. Priorities are that many steps old.
 _DRAWN_TOGETHER, _DRAWN_BYTES = 16, 1 << 23
 _LEAST_BATCHES = 8
+_PRIORITIES_SAMPLED = 512
 
 
 class OffPolicy(Algorithm[S, M]):
     """Each batch is stored, then earns `replay_ratio` gradient steps per env step, however long they take.
 
-    The replay is not checkpointed. After a resume or a restart it refills to `learning_starts` first.
+    The replay is no part of `state_dict()`: an update that is undone leaves it alone, and the learner saves it apart.
     """
 
     def setup(self) -> None:
@@ -53,8 +54,18 @@ class OffPolicy(Algorithm[S, M]):
             "model.activation": "relu",
         }
 
+    @property
+    def replay(self) -> Replay:
+        return self._replay
+
     def first_priorities(self, places: Array) -> Array | float:
         return 1.0
+
+    def prioritize_restored(self) -> None:
+        """All start at the mean of a sample, as a million steps would take minutes to pass through a network."""
+        if self._replay.steps:
+            places, _ = self._replay.sample(_PRIORITIES_SAMPLED, np.random.default_rng(0))
+            self._replay.scale_priorities(float(np.mean(self.first_priorities(places))))
 
     @abstractmethod
     def learn(self, lr: Tensor, batches: list[Transitions[Tensor]], places: Array, priorities: Array) -> list[Terms]:

@@ -145,6 +145,9 @@ class LearnerConfig(Section):
 class CheckpointConfig(Section):
     every_s: Positive = Field(default=60, description="Seconds between checkpoints.")
     keep: Count = Field(default=3, description="How many are kept, besides the best and those that were requested.")
+    replay: bool = Field(
+        default=True, description="Also save [the replay](algorithms.md#saving-the-replay) of `dqn` and `sac`."
+    )
 
 
 class EvalEnvConfig(Section):

@@ -110,6 +110,10 @@ class AgentsLearner:
         settings = first.settings | policies.settings()
         return Prepared(settings, shapes, first.device, model, parameters, progress, policies.summary())
 
+    @property
+    def learners(self) -> dict[str, Learner]:
+        return {member.spec.name: member.learner for member in self._members}
+
     def attach(self, arena: Arena) -> int:
         self._arena = arena
         if self._pool is not None:

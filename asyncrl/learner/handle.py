@@ -13,7 +13,7 @@ from asyncrl.collection.pool import Pool
 from asyncrl.config import Config
 from asyncrl.context import Context, SetOnce
 from asyncrl.errors import Fault, Phase, RunFailed
-from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
+from asyncrl.learner.messages import Prepared, Purpose, ReplayRestored, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
 from asyncrl.process.child import Child, ChildFault
 from asyncrl.process.timing import MOST_IN_A_ROW
@@ -78,12 +78,13 @@ class LearnerHandle(ModelProcess["Learner"]):
         seeds = context.seeds.at(_LEARNER_STREAMS, self.incarnation)
         path = checkpoint.path if checkpoint else None
         progress = Progress.read(checkpoint.meta) if checkpoint else Progress()
-        if checkpoint and await self._directory.is_other_env(checkpoint):
+        if other_env := checkpoint is not None and await self._directory.is_other_env(checkpoint):
             progress = progress.without_scores()
         source = None if checkpoint else self._directory.locked.source
         prepared: Prepared = await child.call(
             child.service.prepare, context.model_config, spaces, seeds, context.cores, path, progress, source
         )
+        await child.call(child.service.restore_replays, self._directory.path, progress.steps, other_env)
         self._restored_steps = progress.steps
         if restoring:
             await self._go_back(progress, checkpoint)
@@ -158,6 +159,12 @@ class LearnerHandle(ModelProcess["Learner"]):
     @property
     def unsaved_steps(self) -> int:
         return self.progress.steps - (self.saved[1] if self.saved else 0)
+
+    def on_notice(self, notice: ReplayRestored | Fault) -> None:
+        if isinstance(notice, Fault):
+            self.context.events.warning(notice)
+        else:
+            self.context.events.emit("replay_restored", notice.message, policy=notice.policy, replay_steps=notice.steps)
 
     def status(self) -> LearnerStatus:
         return {**super().status(), "device": self.prepared.value.device if self.prepared.value else None}

@@ -47,3 +47,15 @@ class Updated:
     fault: Fault | None = None
     news: list[str] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReplayRestored:
+    """`policy` is None with a single agent."""
+
+    policy: str | None
+    steps: int
+
+    @property
+    def message(self) -> str:
+        return f"The replay{f' of policy {self.policy}' if self.policy else ''} was restored with {self.steps:,} steps."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import io
 import threading
 import time
@@ -18,14 +17,20 @@ from asyncrl.errors import Fault, Phase
 from asyncrl.files import reserve
 from asyncrl.learner.messages import Purpose, SaveTerms
 from asyncrl.learner.progress import SELF_PLAY_RATING, Progress
+from asyncrl.learner.replays import ReplayKeeper
 from asyncrl.process.heartbeat import INTERRUPT, Heartbeat
 from asyncrl.storage import checkpoints, layout
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.replay_log import is_full_disk
 from asyncrl.storage.whereabouts import current_path
 
 _POLL_S = 0.5
 #: Each is a whole copy of the algorithm's state.
 _MOST_RECENT = 3
+#: How long a checkpoint waits for the replay's last steps to reach the disk: in mid-training, and when someone waits.
+_BRIEF_WAIT_S, _LONG_WAIT_S = 0.1, 3.0
+#: The replay leaves room for the checkpoints that are kept, for this many others, and for the logs.
+_OTHER_CHECKPOINTS, _LOG_BYTES = 4, 1 << 20
 
 
 class State(NamedTuple):
@@ -45,6 +50,7 @@ class Saver:
         self._instructed_at = 0.0
         self._lock_file: IO[bytes] | None = None
         self._writing = threading.Lock()
+        self.replays: ReplayKeeper | None = None
 
     def note(self, state: State, lag: int) -> None:
         """Take the state after an update, whose batch was collected `lag` updates before it."""
@@ -55,6 +61,8 @@ class Saver:
             # The returns were earned by the weights that collected the batch. The newest may have just diverged.
             self._peak = state if score is None else self._recent[max(-1 - lag, -len(self._recent))]
             self._peak_return = score
+        if self.replays:
+            self.replays.note(state.progress.steps)
         self._recent.append(state)
 
     def instruct(self, terms: SaveTerms) -> Fault | None:
@@ -71,6 +79,9 @@ class Saver:
             reserve(self._folder() / checkpoints.RESERVE, 2 * size)  # for the last checkpoint and the best
         except OSError as error:
             return Fault("disk", "could not set room aside for its last checkpoint", f"{error.strerror}.")
+        finally:
+            if self.replays:
+                self.replays.start(self._run_dir, (terms.keep + _OTHER_CHECKPOINTS) * size + _LOG_BYTES)
         return None
 
     def save(self, purpose: Purpose) -> tuple[Path, int] | Fault:
@@ -80,6 +91,8 @@ class Saver:
             self._heartbeat.enter(Phase.SAVE)
             state = self._recent[-1]
             path = self._terms.run_dir / checkpoints.FOLDER
+            if self.replays and purpose != "candidate":
+                self.replays.flush()
             try:
                 folder = self._folder()
                 path = checkpoints.path_for(folder, state.progress.steps, requested=purpose == "requested")
@@ -91,7 +104,15 @@ class Saver:
                     self._write_peak(folder, purpose)
             except OSError as error:
                 return Fault("disk", "could not write a checkpoint", f"{error.strerror}: {path}")
+            if purpose != "candidate":
+                self._await_replays(state.progress.steps, purpose)
             return path, state.progress.steps
+
+    def _await_replays(self, steps: int, purpose: Purpose) -> None:
+        wait_s = _BRIEF_WAIT_S if purpose == "periodic" else _LONG_WAIT_S
+        if self.replays and not self.replays.checkpointed(steps, wait_s) and purpose == "closing":
+            detail, outcome = f"the disk took over {wait_s:g} s.", "A resume will lack its newest steps."
+            self.replays.warn("ended before its replay was saved", detail, outcome, advice="")
 
     def _write_peak(self, folder: Path, purpose: Purpose) -> None:
         if (peak := self._peak) is not None:
@@ -112,16 +133,28 @@ class Saver:
             rooms += reversed(checkpoints.prunable(path.parent)[1:])
         for room in rooms:
             try:
-                Checkpoint(path, meta, content.getvalue()).write(room)
+                self._write_over(Checkpoint(path, meta, content.getvalue()), room)
                 return
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or room == rooms[-1]:
+                if not is_full_disk(error) or room == rooms[-1]:
                     raise
 
-    def _folder(self) -> Path:
+    def _write_over(self, checkpoint: Checkpoint, room: Path | None) -> None:
+        """On a full disk, the saved replay gives way. Only once, as another program may take all that it frees."""
+        try:
+            checkpoint.write(room)
+        except OSError as error:
+            size = _OTHER_CHECKPOINTS * len(checkpoint.state) + _LOG_BYTES
+            if room or not (is_full_disk(error) and self.replays and self.replays.give_way(size)):
+                raise
+            checkpoint.write()
+
+    def _run_dir(self) -> Path:
         assert self._terms is not None
-        run_dir = current_path(self._terms.run_dir, self._lock_file) if self._lock_file else self._terms.run_dir
-        (folder := run_dir / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
+        return current_path(self._terms.run_dir, self._lock_file) if self._lock_file else self._terms.run_dir
+
+    def _folder(self) -> Path:
+        (folder := self._run_dir() / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
         return folder
 
     def _rescue(self) -> None:

@@ -19,6 +19,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from asyncrl.agents.roster import has_agents
 from asyncrl.algorithms import load_algorithm
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.config import Config
 from asyncrl.config.fields import AUTO
 from asyncrl.config.schema import AgentsConfig
@@ -29,11 +30,12 @@ from asyncrl.learner.agents import AgentsLearner
 from asyncrl.learner.fast.stepper import Stepper, wants_stepper
 from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
+from asyncrl.learner.replays import ReplayKeeper
 from asyncrl.learner.saving import Saver, State
 from asyncrl.models.encoders import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.process.heartbeat import Heartbeat
-from asyncrl.process.serve import Service
+from asyncrl.process.serve import Service, notify
 from asyncrl.process.system import Segment, keep_freed_memory, memory_limit
 from asyncrl.rollout import Rollout, Shapes
 from asyncrl.rollout.arena import ArenaPlan
@@ -155,6 +157,14 @@ class Learner(Service):
         torch.manual_seed(int(seeds))
         return Prepared(settings, shapes, str(self._device), model.summary, parameters, self._progress)
 
+    def restore_replays(self, run_dir: Path, steps: int, other_env: bool) -> None:
+        """Read back any replay as it was at that step, and keep it saved from then on."""
+        learners = self._agents.learners if self._agents else {"": self}
+        if algorithms := {name: x._algorithm for name, x in learners.items() if isinstance(x._algorithm, OffPolicy)}:
+            self._saver.replays = ReplayKeeper(algorithms, run_dir, steps)
+            for notice in self._saver.replays.restore(self.heartbeat, other_env=other_env):
+                notify(notice)
+
     def attach(self, segment: Segment, plan: ArenaPlan) -> int:
         self._arena = plan.open(segment.map())
         return self._agents.attach(self._arena) if self._agents else self._arena.weights.publish(self.weights())
@@ -171,6 +181,7 @@ class Learner(Service):
 
     def update(self, columns: list[int]) -> Updated:
         self.heartbeat.proceed(Phase.UPDATE)
+        self._warn_of_replays()
         if self._agents:
             return self._agents.update(columns)
         batch = gather(self._arena.rollouts, columns)
@@ -226,13 +237,19 @@ class Learner(Service):
         return self._saver.instruct(terms)
 
     def save(self, purpose: Purpose) -> tuple[Path, int] | Fault:
-        return self._saver.save(purpose)
+        saved = self._saver.save(purpose)
+        self._warn_of_replays()
+        return saved
 
     def close(self) -> None:
         if self._agents:
             self._agents.close()
         elif self._stepper:
             self._stepper.close()
+
+    def _warn_of_replays(self) -> None:
+        for warning in self._saver.replays.take_warnings() if self._saver.replays else ():
+            notify(warning)
 
     def _training_left(self) -> float:
         config, (since, first), steps = self._algorithm.config, self._began, self._progress.steps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from asyncrl.replay.stores import Plain, Stacked, find_layout
+from asyncrl.replay.columns import Column, columns_of
+from asyncrl.replay.stores import Layout, Plain, Stacked, find_layout
 from asyncrl.replay.sum_tree import SumTree
 from asyncrl.rollout import Rollout
-from asyncrl.rollout.data import Array, final_rows
+from asyncrl.rollout.data import Array
 
 A = TypeVar("A")
 #: In place of a next entry: the step ended the episode; or no step has been taken from this observation.
@@ -42,6 +44,7 @@ class Replay:
         """The capacity shrinks, though not below `least`, if the observations would take over `most_bytes`."""
         self._most_bytes, self._least = most_bytes, least
         self.capacity, self._gamma, self._n_steps = capacity, gamma, n_steps
+        self.layouts: list[Layout] = []
         self._stores: list[Plain | Stacked] = []
         self._tree = SumTree(capacity)
         self._rewards = np.zeros(capacity, np.float32)
@@ -50,14 +53,45 @@ class Replay:
         #: By env: its incarnation, and the id of the entry that its next column continues.
         self._newest: dict[int, tuple[int, int]] = {}
         self.steps = 0
+        self._added: list[Column] | None = None
 
     def add(self, rollout: Rollout[Array]) -> Array:
         """Store a batch and return the places of its steps. They are not sampled until they have a priority."""
+        columns = columns_of(rollout)
+        if not self._stores:  # only data can tell a stack of frames from a picture's colours
+            ended = rollout.terminated | rollout.truncated
+            self._allocate([find_layout(leaf, ended) for leaf in rollout.obs], columns[0])
+        if self._added is not None:
+            self._added += columns
+        return np.concatenate([self._add_column(column) for column in columns])
+
+    def keep_added(self) -> None:
+        """From now on, hold on to each batch until `take_added`, so that it can be saved."""
+        self._added = []
+
+    def take_added(self) -> list[Column]:
+        if not (added := self._added):
+            return []
+        self._added = []
+        return added
+
+    def restore(self, columns: list[Column], layouts: list[Layout]) -> None:
+        """Store saved columns of any length, with a priority of 1. The ring may be smaller than it was."""
         if not self._stores:
-            self._allocate(rollout)
-        finals = final_rows(rollout.truncated)
-        self.steps += rollout.rewards.size
-        return np.concatenate([self._add_column(rollout, b, finals[:, b]) for b in range(len(rollout.envs))])
+            self._allocate(layouts, columns[0])
+        # In turns, so that no column overwrites its own entries and a small ring keeps the newest steps of every env.
+        envs = [list(group) for _, group in itertools.groupby(columns, lambda column: column.env)]
+        length = max(1, self.capacity // (8 * len(envs)))
+        parts = ([x.part(row, row + length) for x in env for row in range(0, len(x), length)] for env in envs)
+        for part in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*parts))):
+            self.prioritize(self._add_column(part), 1.0)
+
+    def end_streams(self) -> None:
+        """No later column continues an earlier one, whatever its incarnation."""
+        self._newest.clear()
+
+    def scale_priorities(self, factor: float) -> None:
+        self._tree.scale(factor)
 
     def prioritize(self, places: Array, priorities: Array | float) -> None:
         self._tree.set(places, priorities)
@@ -84,30 +118,27 @@ class Replay:
         obs, next_obs = ([store.read(at) for store in self._stores] for at in (places, last))
         return Transitions(obs, self._actions[places], returns, discounts, next_obs)
 
-    def _allocate(self, rollout: Rollout[Array]) -> None:
-        """Only data can tell a stack of frames from a picture's colours, so the stores wait for the first batch."""
-        ended = rollout.terminated | rollout.truncated
-        layouts = [find_layout(leaf, ended) for leaf in rollout.obs]
+    def _allocate(self, layouts: list[Layout], column: Column) -> None:
         fitting = self._most_bytes / sum(layout.entry_bytes for layout in layouts)
         self.capacity = int(min(self.capacity, max(fitting, self._least)))
-        self._stores = [layout.store(self.capacity) for layout in layouts]
-        self._actions = np.zeros((self.capacity, rollout.actions.shape[2]), np.float32)
+        self.layouts, self._stores = layouts, [layout.store(self.capacity) for layout in layouts]
+        self._actions = np.zeros((self.capacity, column.actions.shape[1]), np.float32)
 
-    def _add_column(self, rollout: Rollout[Array], b: int, finals: Array) -> Array:
-        env, incarnation = int(rollout.envs[b]), int(rollout.incarnations[b])
-        terminated, truncated = rollout.terminated[:, b], rollout.truncated[:, b]
-        known, first = self._newest.get(env, (None, 0))
+    def _add_column(self, column: Column) -> Array:
+        terminated, truncated = column.terminated, column.truncated
+        known, first = self._newest.get(column.env, (None, 0))
         # An entry in the older half of the ring is not worth continuing: it is about to be overwritten.
-        if known != incarnation or first < self._entries - self.capacity // 2:
+        if known != column.incarnation or first < self._entries - self.capacity // 2:
             first = self._entries
-            self._append([leaf[:1, b] for leaf in rollout.obs], np.array([-1]))
-        steps: Array = np.append(first, self._entries + np.arange(len(terminated) - 1)) % self.capacity
-        after = self._append([leaf[1:, b] for leaf in rollout.obs], np.where(terminated | truncated, -1, steps))
-        self._newest[env] = incarnation, self._entries - 1
+            self._append([leaf[:1] for leaf in column.obs], np.array([-1]))
+        steps: Array = np.append(first, self._entries + np.arange(len(column) - 1)) % self.capacity
+        after = self._append([leaf[1:] for leaf in column.obs], np.where(terminated | truncated, -1, steps))
+        self._newest[column.env] = column.incarnation, self._entries - 1
         if truncated.any():
-            after[truncated] = self._append([leaf[finals[truncated]] for leaf in rollout.final_obs], steps[truncated])
+            after[truncated] = self._append(column.final_obs, steps[truncated])
         self._next[steps] = np.where(terminated, _TERMINAL, after)
-        self._actions[steps], self._rewards[steps] = rollout.actions[:, b], rollout.rewards[:, b]
+        self._actions[steps], self._rewards[steps] = column.actions, column.rewards
+        self.steps += len(column)
         return steps
 
     def _append(self, obs: list[Array], previous: Array) -> Array:

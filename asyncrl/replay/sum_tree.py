@@ -31,6 +31,10 @@ class SumTree:
             places = places // _BRANCHES
             priorities = level[places].sum(1)  # summed afresh, so that rounding errors never build up
 
+    def scale(self, factor: float) -> None:
+        for level in self._levels:
+            level *= factor
+
     def find(self, fractions: Array) -> Array:
         """The places at those fractions, in [0, 1), of the cumulative priority. Never one of priority 0."""
         places, rows = np.zeros(len(fractions), np.int64), np.arange(len(fractions))

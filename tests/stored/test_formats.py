@@ -41,6 +41,8 @@ def test_a_released_run_acts_alike_and_goes_on(cli, archive, name):
     after, before = np.array(actions(name, name)), np.array(expected["actions"])
     assert (np.abs(after - before) <= 0.1 * np.abs(before).max(0)).mean() > 0.85
     assert "max_restarts: null" in Path(name, "config.yaml").read_text(), "it now outlives an outage"
+    if name in ("dqn", "sac"):
+        assert "did not find its replay" in Path(name, "events.jsonl").read_text()
     if name == "a2c":
         assert "value_weight: 0.25" in Path(name, "config.yaml").read_text(), "the same loss as before"
     if name == "ppo":
