@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,18 +13,15 @@ import numpy as np
 from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
-from asyncrl.envs.drivers.env_task import EnvTask
-from asyncrl.envs.messages import Answers, EnvCall, EnvWarning
+from asyncrl.envs.drivers.env_task import TICK_S, EnvTask, cancel_and_close, watch_deadlines
+from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
 from asyncrl.envs.simulators import CANNOT_TELL
 from asyncrl.errors import Fault, NeedsFreshProcess, Phase
 from asyncrl.process.heartbeat import INTERRUPT, Interrupted
 from asyncrl.process.serve import fault_from
 from asyncrl.process.system import run_until_readable
-from asyncrl.process.timing import LONGEST_TICK_S
 from asyncrl.rollout.data import Array
-
-_TICK_S = 0.1
 
 
 class CoroutineDriver(Driver):
@@ -48,7 +44,8 @@ class CoroutineDriver(Driver):
         self._stopping = self._holding = False
         if first:
             self._take(self._tasks[0], *first)
-        self._watch = self._loop.create_task(self._watch_deadlines())
+        watching = watch_deadlines(self._tasks, self._heartbeat, lambda: self.rules, self._notify, self._after_look)
+        self._watch = self._loop.create_task(watching)
         for task in self._tasks:
             task.running = self._loop.create_task(self._play_and_rebuild(task))
             task.running.add_done_callback(self._pass_on_error)
@@ -66,20 +63,9 @@ class CoroutineDriver(Driver):
         run_until_readable(self._loop, channel)
 
     def stop(self) -> None:
-        """Cancel the envs' calls, and close them side by side."""
         self._stopping = True
         self._heartbeat.enter(Phase.CLOSE)
-        running = [self._watch, *(task.running for task in self._tasks)]
-        for each in running:
-            each.cancel()
-        self._loop.run_until_complete(asyncio.wait(running, timeout=_TICK_S))
-        for task in self._tasks:
-            task.overdue = None
-        closing = [self._loop.create_task(self._close(task)) for task in self._tasks]
-        self._loop.run_until_complete(asyncio.wait(closing))
-        for each in closing:
-            if not each.cancelled():  # as when `close` awaits a task that it has just cancelled
-                each.result()
+        cancel_and_close(self._loop, [self._watch, *(task.running for task in self._tasks)], self._tasks, self._close)
 
     def _call_each(self, call: EnvCall) -> Answers:
         """No env gets another action until all are between steps, or down, and the call has been made on them."""
@@ -145,7 +131,7 @@ class CoroutineDriver(Driver):
             self._tried(task)
             await asyncio.sleep(pause_s)
             while self._holding:  # an env that is built now would miss the call in hand
-                await asyncio.sleep(_TICK_S)
+                await asyncio.sleep(TICK_S)
 
     async def _open_task(self, task: EnvTask) -> None:
         self._take(task, *await self._local.open_through(task.call, task.index))
@@ -270,18 +256,8 @@ class CoroutineDriver(Driver):
         self._error = self._error or error
         self._wake.set()
 
-    async def _watch_deadlines(self) -> None:
-        """One task samples every env, so that a step costs no timer."""
-        last = time.monotonic()
-        while True:
-            await asyncio.sleep(_TICK_S)
-            now = time.monotonic()
-            elapsed_s, last = min(now - last, LONGEST_TICK_S), now
-            self._heartbeat.enter(Phase.LOOP)
-            for task in self._tasks:
-                if warning := task.watch(elapsed_s, self.rules):
-                    self._notify(EnvWarning(warning))
-                if task.stuck and task.overdue and self._error is None:
-                    self._report_task(task, task.overdue)
-                    self._fail_worker(NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call"))
-            self._wake.set()
+    def _after_look(self, stuck: tuple[EnvTask, Fault] | None) -> None:
+        if stuck and self._error is None:
+            self._report_task(*stuck)
+            self._fail_worker(NeedsFreshProcess(f"env {stuck[0].index} ignored the cancellation of its call"))
+        self._wake.set()

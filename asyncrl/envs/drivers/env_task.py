@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
 from types import CoroutineType
 from typing import Any
 
 from asyncrl.envs.checked import CheckedEnv
-from asyncrl.envs.messages import EnvRules
+from asyncrl.envs.messages import EnvRules, EnvWarning
 from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump, dump_coroutine
 from asyncrl.process.heartbeat import Heartbeat, Reading
+from asyncrl.process.timing import LONGEST_TICK_S
 
+TICK_S = 0.1
 _CANCEL_S = 2.0
 
 
@@ -95,6 +98,47 @@ class EnvTask:
     def _hang(self, action: str, advice: str) -> Fault:
         where, stack = describe_dump(dump_coroutine(self._awaiting))
         return self.reading().locate(Fault("hang", action, where=where, traceback=stack, advice=advice))
+
+
+async def watch_deadlines(
+    tasks: Collection[EnvTask],
+    heartbeat: Heartbeat,
+    rules: Callable[[], EnvRules],
+    notify: Callable[[EnvWarning], None],
+    after_look: Callable[[tuple[EnvTask, Fault] | None], None],
+) -> None:
+    """One task samples every env, so that a step costs no timer. `after_look` gets one that cannot be cancelled."""
+    last = time.monotonic()
+    while True:
+        await asyncio.sleep(TICK_S)
+        now = time.monotonic()
+        elapsed_s, last = min(now - last, LONGEST_TICK_S), now
+        heartbeat.enter(Phase.LOOP)
+        current = rules()
+        for task in tasks:
+            if warning := task.watch(elapsed_s, current):
+                notify(EnvWarning(warning))
+        after_look(next(((task, task.overdue) for task in tasks if task.stuck and task.overdue), None))
+
+
+def cancel_and_close(
+    loop: asyncio.AbstractEventLoop,
+    running: Collection[asyncio.Task[None]],
+    tasks: Iterable[EnvTask],
+    close: Callable[[EnvTask], Coroutine[Any, Any, None]],
+) -> None:
+    """Cancel all that is `running`, and close the envs side by side."""
+    for each in running:
+        each.cancel()
+    loop.run_until_complete(asyncio.wait(running, timeout=TICK_S))
+    closing = []
+    for task in tasks:
+        task.overdue = None
+        closing.append(loop.create_task(close(task)))
+    loop.run_until_complete(asyncio.wait(closing))
+    for each in closing:
+        if not each.cancelled():  # as when `close` awaits a task that it has just cancelled
+            each.result()
 
 
 class _NamedCall:

@@ -6,25 +6,21 @@ import asyncio
 import contextlib
 import pickle
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
 from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
-from asyncrl.envs.drivers.env_task import EnvTask
-from asyncrl.envs.messages import EnvWarning
+from asyncrl.envs.drivers.env_task import EnvTask, cancel_and_close, watch_deadlines
 from asyncrl.envs.recovery import NOT_AN_ENVS_FAULT
 from asyncrl.envs.simulators import CANNOT_TELL
-from asyncrl.errors import NeedsFreshProcess, Phase
+from asyncrl.errors import Fault, NeedsFreshProcess, Phase
 from asyncrl.process.framing import Unframer
 from asyncrl.process.serve import fault_from, notify
-from asyncrl.process.timing import LONGEST_TICK_S
 from asyncrl.vector.hosts.base import Host
 from asyncrl.vector.messages import Kind, Revival
 from asyncrl.vector.pickling import unpack
 
-_TICK_S = 0.1
 _CLOSE_AFTER_FAULT_S = 0.5
 
 
@@ -42,22 +38,15 @@ class CoroutineHost(Host):
         for task in self._tasks.values():
             task.running = loop.create_task(self._serve_and_rebuild(task))
         self._running = [task.running for task in self._tasks.values()]
-        self._running += map(loop.create_task, (self._read(line), self._write(line), self._watch_deadlines()))
+        watching = watch_deadlines(self._tasks.values(), self._heartbeat, lambda: self._rules, notify, self._after_look)
+        self._running += map(loop.create_task, (self._read(line), self._write(line), watching))
         ended, _ = loop.run_until_complete(asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED))
         ended.pop().result()
 
     def stop(self) -> None:
-        """Cancel the envs' calls, and close them side by side."""
         self._stopping = True
         self._heartbeat.enter(Phase.CLOSE)
-        for each in self._running:
-            each.cancel()
-        self._loop.run_until_complete(asyncio.wait(self._running, timeout=_TICK_S))
-        closing = [self._loop.create_task(self._close(task)) for task in self._tasks.values()]
-        self._loop.run_until_complete(asyncio.wait(closing))
-        for each in closing:
-            if not each.cancelled():  # as when `close` awaits a task that it has just cancelled
-                each.result()
+        cancel_and_close(self._loop, self._running, self._tasks.values(), self._close)
 
     async def _read(self, line: socket.socket) -> None:
         unframer = Unframer()
@@ -65,7 +54,7 @@ class CoroutineHost(Host):
             while data := await self._loop.sock_recv(line, 1 << 16):
                 for request in unframer.feed(data):
                     kind, indices, packed, revivals = pickle.loads(request)
-                    for index, argument in zip(indices, unpack(packed), strict=True):
+                    for index, argument in zip(indices or self._indices, unpack(packed), strict=True):
                         self._requests[index].put_nowait((kind, argument, revivals.get(index)))
 
     async def _write(self, line: socket.socket) -> None:
@@ -136,19 +125,11 @@ class CoroutineHost(Host):
         task.overdue = None
         await task.call(Phase.CLOSE, self._local.release(task.index))
 
-    async def _watch_deadlines(self) -> None:
-        last = time.monotonic()
-        while True:
-            await asyncio.sleep(_TICK_S)
-            now = time.monotonic()
-            elapsed_s, last = min(now - last, LONGEST_TICK_S), now
-            self._heartbeat.enter(Phase.LOOP)
-            for task in self._tasks.values():
-                if warning := task.watch(elapsed_s, self._rules):
-                    notify(EnvWarning(warning))
-                if task.stuck and task.overdue:
-                    self._report(task.index, task.overdue)
-                    raise NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call")
+    def _after_look(self, stuck: tuple[EnvTask, Fault] | None) -> None:
+        if stuck:
+            task, fault = stuck
+            self._report(task.index, fault)
+            raise NeedsFreshProcess(f"env {task.index} ignored the cancellation of its call")
 
     async def _invoke(self, index: int, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return await self._tasks[index].call(phase, function, *args, **kwargs)
