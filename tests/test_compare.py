@@ -13,6 +13,7 @@ import asyncrl
 from asyncrl.results import comparison, metrics, plot
 from asyncrl.results.intervals import estimate, t_factor
 from asyncrl.results.journal import Journal
+from asyncrl.results.record import RunRecord
 from tests.harness import ROOT
 from tests.swept import write_run
 
@@ -61,6 +62,19 @@ def test_settings_that_only_follow_others_are_not_listed_and_secrets_are_masked(
         "algo.name": "dqn",
         "env.kwargs.dsn": "postgres://me:<secret>@b/db",
     }
+
+
+def test_the_setting_with_most_values_comes_first_and_all_keep_their_stored_order():
+    for number, lr in enumerate([0.1, 0.2, 0.3]):
+        folder = write_run(f"runs/{number}", [number], **{"algo.lr": lr, "env.count": 2 if number else 1})
+    assert list(asyncrl.compare("runs")[0]["settings"]) == ["algo.lr", "env.count"]
+    assert next(iter(RunRecord.read(folder).settings)) == "env.id"
+
+
+def test_a_total_that_has_no_curve_is_plotted_without_one():
+    write_run("run", [1, 2])
+    curves, ends = plot.draw(comparison.compare([Path("run")], "total_steps"), "total_steps").axes
+    assert not curves.get_visible() and ends.get_ylabel() == "total_steps"
 
 
 def test_a_run_that_never_started_joins_its_siblings_and_an_edited_one_does_not():

@@ -153,6 +153,12 @@ def test_a_failed_run_is_reported_and_the_rest_go_on_and_record_their_origin(mon
     assert started["command"] == "python tune.py --api-key '<secret>'"
     assert started["versions"].keys() >= {"python", "asyncrl", "torch", "gymnasium", "numpy"}
 
+    Path("paying.py").write_text(Path("paying.py").read_text().replace("self.pay + ", "10 * self.pay + "))
+    asyncrl.train("paying.py:Paying", dir="edited", **settings, **{"env.kwargs.pay": 2})
+    assert [group["notes"] for group in asyncrl.compare("sweep/pay=2", "edited")] == [
+        ["the env's or the model's code differs"]
+    ]
+
 
 @pytest.mark.parametrize(
     ("word", "stored"),

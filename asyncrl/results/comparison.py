@@ -44,8 +44,10 @@ class Score:
             notes.insert(0, f"unfinished: {', '.join(sorted(set(map(_outcome, self.counted))))}")
         if len({run.settings.get("seed") for run in self.counted}) < len(self.counted):
             notes.append("a seed is repeated")
-        states = [entry["git"] for run in self.counted for entry in run.provenance]
-        if len({state["commit"] for state in states if state}) > 1:
+        entries = [entry for run in self.counted for entry in run.provenance]
+        if len({entry["code"] for entry in entries if "code" in entry}) > 1:
+            notes.append("the env's or the model's code differs")
+        elif len({entry["git"]["commit"] for entry in entries if entry["git"]}) > 1:
             notes.append("from several commits")
         return notes
 

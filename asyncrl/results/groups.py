@@ -65,12 +65,16 @@ def _fits(unstarted: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _telling_keys(rows: Sequence[dict[str, Any]], given: set[str]) -> list[str]:
-    """The keys that differ, less those that nobody set and that only follow the others, as an algorithm's defaults."""
+    """The keys that differ, less those that nobody set and that only follow the others, as an algorithm's defaults.
+
+    Those with the most values come first, as a narrow table or a legend shows only the first few.
+    """
 
     def distinct(keys: list[str]) -> int:
         return len({_text([(key in row, row.get(key)) for key in keys]) for row in rows})
 
-    differing = [key for key in dict.fromkeys(key for row in rows for key in row) if distinct([key]) > 1]
+    counts = {key: distinct([key]) for key in dict.fromkeys(key for row in rows for key in row)}
+    differing = sorted((key for key, count in counts.items() if count > 1), key=lambda key: -counts[key])
     telling = [key for key in differing if key in given]
     explained = distinct(telling)
     return [key for key in differing if key in given or distinct([*telling, key]) > explained]

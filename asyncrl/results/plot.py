@@ -54,9 +54,16 @@ def draw(scores: list[Score], metric: str) -> Figure:
         axes.grid(axis="y", color="0.9")
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
+    if not any(np.size(line.get_xdata()) for line in curves.lines):  # a total, such as restarts, has no curve
+        curves.set_visible(False)
+        ends.set_subplotspec(curves.get_gridspec()[:])
+        ends.set_ylabel(metric, parse_math=False)
+        ends.tick_params(labelleft=True)
     if named:
         others = f"In grey: {plural(len(scores) - len(named), 'more group')}" if scores != named else None
-        legend = figure.legend(loc="outside lower left", frameon=False, title=others, alignment="left")
+        legend = figure.legend(
+            *curves.get_legend_handles_labels(), loc="outside lower left", frameon=False, title=others, alignment="left"
+        )
         for text in legend.get_texts():
             text.set_parse_math(False)  # a setting may hold dollar signs
     return figure

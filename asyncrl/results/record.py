@@ -37,7 +37,8 @@ class RunRecord:
             record = layout.read_json(folder / layout.RECORD) or {}
             if record["format"] > layout.FORMAT:
                 raise ConfigError(f"{folder} has format {record['format']}, which needs a newer asyncrl.")
-            settings = _defaults() | _settings_in(folder)
+            settings = _settings_in(folder)
+            settings |= {key: value for key, value in _defaults().items() if key not in settings}
             given = frozenset([*record.get("given", settings), *record.get("replaced", ())])
             chosen = frozenset(key for key, value in record["chosen"].items() if settings.get(key) == value)
             return cls(folder, status or stored_status(folder), settings, given, chosen, record.get("provenance", []))

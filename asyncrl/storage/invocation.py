@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import platform
 import re
 import subprocess
@@ -32,6 +33,7 @@ def describe(context: Context) -> dict[str, Any]:
         "command": " ".join(map(quote, words)),
         "versions": _versions(),
         "git": _git_state([*code.env_digests, *code.model_digests], context.cwd),
+        "code": _digest([*code.env_digests.values(), *code.model_digests.values(), context.objects or ""]),
     }
 
 
@@ -49,6 +51,10 @@ def without_secrets(arguments: Sequence[str]) -> list[str]:
         else:
             words.append(masked(("kwargs",), word))
     return words
+
+
+def _digest(parts: list[str]) -> str:
+    return hashlib.sha256(" ".join(sorted(parts)).encode()).hexdigest()[:12]
 
 
 def _names_secret(name: str) -> bool:

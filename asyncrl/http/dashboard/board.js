@@ -143,8 +143,9 @@ class Board {
       el("td.number", el("b", number(one.mean))),
       el("td.number", one.low === null ? "–" : `${number(one.low)} to ${number(one.high)}`),
       el("td.number", one.runs),
+      el("td.warn", one.notes.join("; ")),  // before the settings, which may run off the screen
       keys.map((key) => el("td.value", {title: setting(one.settings[key])}, setting(one.settings[key]))),
-      el("td.soft.rest", one.notes.join("; ")));
+      el("td.rest"));
     const metrics = [...new Set([choice.metric, ...Object.keys(charts)])].sort();
     const figures = ["last value", "95% interval", "runs"].map((text) => el("th.number", text));
     const advice = this.listing.runs.length ? "Tick runs to compare them." : "There are no runs here yet. They appear as they start.";
@@ -155,7 +156,7 @@ class Board {
           metrics.map((name) => el("option", {"data-key": name, selected: name === choice.metric}, name))),
         el("label.push", el("input", {type: "checkbox", checked: !choice.bySeed,
           onchange: (event) => this.#choose({bySeed: !event.target.checked})}), "Average over seeds")),
-      this.#ticked.length ? table(["", ...figures, ...keys, ""], series.map(row)) : el("p.soft", advice));
+      this.#ticked.length ? table(["", ...figures, "", ...keys, ""], series.map(row)) : el("p.soft", advice));
   }
 }
 
