@@ -11,42 +11,62 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from asyncrl.config.sources import merge
+from asyncrl.errors import ConfigError
+from asyncrl.vector.episodes import EpisodeCounter
 from asyncrl.vector.infos import Info, unpacked
 from asyncrl.vector.messages import Call, class_name
 from asyncrl.vector.opening import Envs, Folder, gather_settings, open_pool
 from asyncrl.vector.pool import Pool
 
 _MASKS = "action_masks"
+_COUNTERS = (Monitor, RecordEpisodeStatistics, EpisodeCounter)
 
 
 def make_vec_env(
     env_id: Envs,
     n_envs: int | None = None,
     seed: int | None = None,
-    *,
+    start_index: int = 0,
     monitor_dir: Folder | None = None,
     wrapper_class: Callable[..., Any] | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    vec_env_cls: type[VecEnv] | None = None,
+    vec_env_kwargs: dict[str, Any] | None = None,
+    monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
+    *,
     dir: Folder | None = None,
     **settings: Any,
 ) -> SupervisedVecEnv:
-    """Like Stable-Baselines3's function of this name, with the envs, `dir` and settings of `asyncrl.make_vec`."""
+    """Like Stable-Baselines3's function of this name, with the envs, `dir` and settings of `asyncrl.make_vec`.
+
+    `vec_env_cls` and `vec_env_kwargs` choose what this replaces, and have no effect.
+    """
+    if vec_env_cls not in (None, DummyVecEnv, SubprocVecEnv):
+        raise ConfigError(f"vec_env_cls is {vec_env_cls!r}, which this function would replace. Leave it out.")
+    if unknown := sorted((monitor_kwargs or {}).keys() - {"info_keywords", "override_existing"}):
+        raise ConfigError(f"monitor_kwargs takes only info_keywords and override_existing here; got {unknown}.")
     gathered = gather_settings(env_id, n_envs, settings if seed is None else {**settings, "seed": seed})
     workers = gathered.get("workers", {}).get("count")
     defaults = {"env": {"count": workers if isinstance(workers, int) else 1, "kwargs": env_kwargs or {}}}
     gathered = merge(defaults, gathered)
     if wrapper_class is not None:
         # Episodes are counted inside this wrapper, which may clip rewards or end an episode at each lost life.
-        outer = [RecordEpisodeStatistics, {"id": wrapper_class, "kwargs": wrapper_kwargs or {}}]
+        outer = [EpisodeCounter, {"id": wrapper_class, "kwargs": wrapper_kwargs or {}}]
         gathered["env"]["wrappers"] = [*gathered["env"].get("wrappers", []), *outer]
-    envs = SupervisedVecEnv(open_pool(gathered, AutoresetMode.SAME_STEP, dir), monitor_dir)
+    pool = open_pool(gathered, AutoresetMode.SAME_STEP, dir)
+    try:
+        envs = SupervisedVecEnv(pool, monitor_dir, start_index, **monitor_kwargs or {})
+    except BaseException:
+        pool.close()
+        raise
     if seed is not None:
         envs.seed(seed)
-        envs.action_space.seed(seed)
+        envs.action_space.seed(seed + start_index)
     return envs
 
 
@@ -56,10 +76,18 @@ class SupervisedVecEnv(VecEnv):
     A fault is a time-limit truncation, so the learner bootstraps from it. Its episode is in no statistic.
     """
 
-    def __init__(self, pool: Pool, monitor_dir: Folder | None = None) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        monitor_dir: Folder | None = None,
+        start_index: int = 0,
+        info_keywords: Sequence[str] = (),
+        override_existing: bool = True,
+    ) -> None:
         self._pool, traits = pool, pool.traits
         self._started = time.time()
-        self._counts_episodes = not traits.layers & {class_name(Monitor), class_name(RecordEpisodeStatistics)}
+        self._counts_episodes = traits.layers.isdisjoint(map(class_name, _COUNTERS))
+        self._info_keywords = tuple(info_keywords)
         self._returns, self._lengths = np.zeros(pool.count), np.zeros(pool.count, int)
         #: For envs with no `action_masks` method: the latest observations, and the info that came with each.
         self._obs: Any = None
@@ -67,7 +95,9 @@ class SupervisedVecEnv(VecEnv):
         self._monitor = None
         if monitor_dir is not None:
             Path(monitor_dir).mkdir(parents=True, exist_ok=True)
-            self._monitor = ResultsWriter(str(monitor_dir), {"t_start": self._started})
+            file = Path(monitor_dir, f"{start_index}.{Monitor.EXT}")
+            appends = file.exists() and not override_existing
+            self._monitor = ResultsWriter(str(file), {"t_start": self._started}, self._info_keywords, not appends)
         self._has_masks = all(pool.call(dict.fromkeys(range(pool.count), Call("has", _MASKS, (), {}))))
         super().__init__(pool.count, traits.observation_space, traits.action_space)
         self.metadata = traits.metadata
@@ -154,5 +184,6 @@ class SupervisedVecEnv(VecEnv):
         self._returns[index] = self._lengths[index] = 0
         if "episode" in info:
             info["episode"]["t"] = round(time.time() - self._started, 6)
+            info["episode"] |= {key: info[key] for key in self._info_keywords}
             if self._monitor:
-                self._monitor.write_row({key: info["episode"][key] for key in "rlt"})
+                self._monitor.write_row({key: info["episode"][key] for key in (*"rlt", *self._info_keywords)})

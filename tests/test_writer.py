@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.collection.placement import Placement, WorkerLife, regroup
-from asyncrl.envs.health import EnvHealth, pause_before_retry
+from asyncrl.collection.placement import Placement, regroup
+from asyncrl.envs.health import EnvHealth, WorkerLife, pause_before_retry
 from asyncrl.errors import Fault, Phase
 from asyncrl.rollout.data import Shapes, allocate, gather
 from asyncrl.rollout.writer import OpenColumns, RolloutWriter

@@ -9,18 +9,17 @@ from asyncrl.agents.roster import has_agents
 from asyncrl.collection.inference.handle import InferenceHandle
 from asyncrl.collection.placement import (
     Placement,
-    WorkerLife,
     for_agents,
     most_workers,
     place,
     regroup,
-    set_apart,
     share_envs,
+    split,
 )
 from asyncrl.collection.pool import CollectionPlan, Pool, SlotSource
 from asyncrl.collection.worker.handle import WorkerHandle
 from asyncrl.context import Context
-from asyncrl.envs.health import EnvHealth, Outage
+from asyncrl.envs.health import EnvHealth, Outage, WorkerLife
 from asyncrl.envs.messages import Answers, EnvCall, EnvProbe
 from asyncrl.errors import ConfigError
 from asyncrl.process import system
@@ -28,7 +27,6 @@ from asyncrl.process.children import DESCRIPTORS_PER_CHILD
 from asyncrl.process.supervised import ChildStatus, Supervised
 from asyncrl.rollout.arena import Arena
 from asyncrl.telemetry.status import WorkerStatus
-from asyncrl.units import plural
 
 _SPARE_DESCRIPTORS = 24
 
@@ -107,7 +105,7 @@ class LocalPool(Pool):
         envs = sum(len(each.envs) for each in self.workers)
         had_server = self.inference is not None
         parts, central = regroup(placement, life, self._crashes, envs, self.context.cores, central=had_server)
-        if system.free_descriptors()[0] < parts * DESCRIPTORS_PER_CHILD + _SPARE_DESCRIPTORS:
+        if not has_descriptors_for(parts):
             return
         if central and not had_server:
             self._start_inference()
@@ -115,13 +113,7 @@ class LocalPool(Pool):
             self.context.events.emit("regrouped", message)
         if parts == 1 or len(self.workers) >= most_workers(self.context.cores, central=central):
             return
-        if life.culprit is None:
-            first, *others = share_envs(len(worker.envs), parts, worker.envs.start)
-            message = f"{worker.name.capitalize()} keeps crashing, so its {len(worker.envs)} envs are shared among "
-            message += f"{plural(parts, 'worker')}."
-        else:
-            first, *others = set_apart(worker.envs, life.culprit)
-            message = f"Env {life.culprit} keeps taking its worker down, so it gets one to itself."
+        (first, *others), message = split(worker.name, worker.envs, parts, life.culprit)
         self.context.events.emit("regrouped", message, worker=worker.number)
         worker.envs = first
         for share in others:
@@ -153,6 +145,10 @@ class LocalPool(Pool):
 
     def _supervise(self, handle: Supervised) -> None:
         self._tasks.create_task(handle.supervise())
+
+
+def has_descriptors_for(children: int) -> bool:
+    return system.free_descriptors()[0] >= children * DESCRIPTORS_PER_CHILD + _SPARE_DESCRIPTORS
 
 
 def check_descriptors(children: int) -> None:

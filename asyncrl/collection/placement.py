@@ -8,9 +8,10 @@ from itertools import accumulate, pairwise
 
 from asyncrl.config import Config
 from asyncrl.config.schema import MOST_WORKERS
+from asyncrl.envs.health import WorkerLife
 from asyncrl.envs.messages import StepTiming
 from asyncrl.errors import ConfigError
-from asyncrl.units import duration
+from asyncrl.units import duration, plural
 
 DEFAULT_ENVS = 16
 _REPEATABLE_WORKERS = 2
@@ -31,18 +32,6 @@ class Placement:
     #: Whether the number of workers and the place of the policy were left to `auto`, and so may change.
     may_split: bool = False
     may_centralise: bool = False
-
-
-@dataclass(frozen=True)
-class WorkerLife:
-    """What a worker's process got done before it crashed or hung."""
-
-    envs: int
-    steps: int
-    episodes: int
-    seconds: float
-    #: An env that was lost in its call twice with no step between.
-    culprit: int | None = None
 
 
 def with_env_count(config: Config) -> Config:
@@ -114,6 +103,14 @@ def regroup(
 
 def most_workers(cores: int, *, central: bool) -> int:
     return cores * (_MOST_WAITERS_PER_CORE if central else _MOST_POLICIES_PER_CORE)
+
+
+def split(name: str, envs: range, parts: int, culprit: int | None) -> tuple[list[range], str]:
+    """The shares of a crashed worker's envs, as `regroup` has decided, and a sentence that says so."""
+    if culprit is not None:
+        return set_apart(envs, culprit), f"Env {culprit} keeps taking its worker down, so it gets one to itself."
+    message = f"{name.capitalize()} keeps crashing, so its {len(envs)} envs are shared among {plural(parts, 'worker')}."
+    return share_envs(len(envs), parts, envs.start), message
 
 
 def set_apart(envs: range, culprit: int) -> list[range]:

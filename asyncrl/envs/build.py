@@ -107,8 +107,9 @@ class EnvMaker:
             return Built(env, False, None, env.vector.has_time_limit, *logged, self.recipe.edition)
         interface.refuse_unbuilt(env, self._source)
         if not limit and self._registered_limit:
-            # Under the user's wrappers, the limit counts the inner env's steps. Otherwise counting here is quicker.
-            if self._wrappers and not is_coroutine(env):
+            # Under the user's wrappers, the limit counts the inner env's steps. Otherwise counting here is quicker,
+            # but a user's own trainer may look for the wrapper, change its limit or reset the env through a call.
+            if (self._wrappers or self.recipe.own_trainer) and not is_coroutine(env):
                 env = gymnasium.wrappers.TimeLimit(env, self._registered_limit)
             else:
                 limit = self._registered_limit

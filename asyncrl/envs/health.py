@@ -42,6 +42,18 @@ class Outage:
     cause: Fault
 
 
+@dataclass(frozen=True)
+class WorkerLife:
+    """What a worker's process got done before it crashed or hung."""
+
+    envs: int
+    steps: int
+    episodes: int
+    seconds: float
+    #: An env that was lost in its call twice with no step between.
+    culprit: int | None = None
+
+
 @dataclass
 class _Failures:
     """One env's failures since its last completed step, which brought its count to `steps`."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from typing_extensions import TypeVar
 
 from asyncrl.context import Context
-from asyncrl.envs.health import EnvHealth, pause_before_retry
+from asyncrl.envs.health import EnvHealth, WorkerLife, pause_before_retry
 from asyncrl.envs.journal import Journal
 from asyncrl.envs.messages import EnvCall, EnvFailed, EnvRules, EnvWarning
 from asyncrl.errors import Fault, Phase, RunFailed
@@ -21,6 +21,7 @@ from asyncrl.process.child import TICK_S, Child, ChildFault
 from asyncrl.process.heartbeat import ENVS_ALIVE
 from asyncrl.process.timing import Deadline, EnvRestarts, GiveUp
 from asyncrl.recipe import EnvRecipe
+from asyncrl.rollout.data import Array
 from asyncrl.seeds import Seeds
 from asyncrl.supervision import RunProcess
 
@@ -116,6 +117,9 @@ class EnvGroup(EnvProcess[S]):
         self.limit_each_env = False
         self._inherited_steps = health.steps.copy()
         self._verdict: RunFailed | None = None
+        self._started_at, self._inherited_episodes = 0.0, 0
+        #: Set when a process is lost in an env's call, for whoever decides whether to share out its envs.
+        self._crashed: WorkerLife | None = None
 
     async def load(self, child: Child[S], seeds: Seeds) -> None:
         self._inherited_steps = self.health.steps.copy()
@@ -147,6 +151,7 @@ class EnvGroup(EnvProcess[S]):
             self._record(replace(fault, outcome="It is being replaced.", episodes_cut=cut), self.name, self.envs)
         elif fault.detail:
             self.context.events.warning(replace(fault, episodes_cut=playing))
+        self._end_life(fault)
         return pause_before_retry(self.health.failures_in_a_row(self.envs), self.rules.restart_backoff_s)
 
     def check_memory(self) -> None:
@@ -155,6 +160,22 @@ class EnvGroup(EnvProcess[S]):
             action, detail = f"went over the limit of {limit:g} MB", f"it holds {self.memory_mb:.0f} MB"
             advice = "Look for a leak in the env, or raise workers.max_memory_mb."
             self.child.dismiss(self.child.attribute(Fault("memory", action, detail, advice=advice)))
+
+    def _begin_life(self) -> None:
+        """Call it when the process is ready to step."""
+        self._started_at, self._inherited_episodes = time.monotonic(), self._total(self.health.episodes)
+
+    def _end_life(self, fault: Fault) -> None:
+        started_at, self._started_at = self._started_at, 0.0
+        if fault.kind in ("crash", "hang") and fault.phase is not None and fault.phase.in_env:
+            culprit = fault.env if fault.env is not None and self.health.keeps_failing(fault.env) else None
+            steps = self._total(self.health.steps) - self._total(self._inherited_steps)
+            episodes = self._total(self.health.episodes) - self._inherited_episodes
+            if started_at or culprit is not None:
+                self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - started_at, culprit)
+
+    def _total(self, by_env: Array) -> int:
+        return int(by_env[self.envs.start : self.envs.stop].sum())
 
     def _record(self, fault: Fault, who: str, envs: range, steps: int | None = None) -> None:
         now, events = time.monotonic(), self.context.events

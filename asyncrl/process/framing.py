@@ -18,6 +18,8 @@ class Unframer:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
+        if not self._buffer and len(data) >= _HEADER.size and _HEADER.unpack_from(data)[0] == len(data) - _HEADER.size:
+            return [data[_HEADER.size :]]  # nearly always, a piece is one whole message
         self._buffer += data
         payloads = []
         while len(self._buffer) >= _HEADER.size:

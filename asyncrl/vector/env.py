@@ -43,7 +43,7 @@ class SupervisedVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, Info]:
         """One `seed` counts up over the envs. `options["reset_mask"]` chooses the envs to reset."""
         indices = list(range(self.num_envs))
-        if seed is None or isinstance(seed, int | np.integer):
+        if seed is None or isinstance(seed, int | float | np.number):
             seed = [None if seed is None else seed + index for index in indices]
         if len(seed) != self.num_envs:
             raise ValueError(f"There are {len(seed)} seeds for {self.num_envs} envs.")

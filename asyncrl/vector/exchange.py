@@ -49,7 +49,8 @@ class Exchange(ABC):
         self._slowest: Line | None = None
         self._supervisor = Supervisor(context, mode, records)
         self._selector.register(self._supervisor.bell, selectors.EVENT_READ)
-        self._close = weakref.finalize(self, _close, os.getpid(), self._supervisor, self._selector, self._lines)
+        self._pid = os.getpid()
+        self._close = weakref.finalize(self, _close, self._pid, self._supervisor, self._selector, self._lines)
 
     @abstractmethod
     def _on_reply(self, reply: Reply) -> None: ...
@@ -67,6 +68,8 @@ class Exchange(ABC):
             raise self._failure
         if not self._close.alive:
             raise ClosedEnvironmentError("The envs have been closed.")
+        if os.getpid() != self._pid:  # a fork has no supervisor, and would take its parent's replies
+            raise RuntimeError("These envs belong to the process that made them. Make new ones in this fork.")
         if self._torn:
             self._start_afresh()
         self._torn = True
@@ -141,7 +144,7 @@ class Exchange(ABC):
         while self._supervisor.news:
             match news := self._supervisor.news.popleft():
                 case Plan():
-                    self.plan = news
+                    self._follow(news)
                 case WorkerUp(number, line):
                     self._lines[number] = line
                     self._selector.register(line.socket, line.events, number)
@@ -150,14 +153,19 @@ class Exchange(ABC):
                 case EnvLost(index, fault):
                     self._reports[index] = fault
                     self._conclude(index)
-                case WorkerLost(number, fault):
-                    self._lose_worker(number, fault)
+                case WorkerLost(number, fault, plan):
+                    self._lose_worker(number, fault, plan)
                 case _:
                     self._failure = news
                     self.close()
                     raise news
 
-    def _lose_worker(self, number: int, fault: Fault) -> None:
+    def _follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self._groups = [(slice(envs.start, envs.stop), len(envs)) for envs in plan.groups]
+        self._worker_of = {index: number for number, envs in enumerate(plan.groups) for index in envs}
+
+    def _lose_worker(self, number: int, fault: Fault, plan: Plan) -> None:
         if (line := self._lines.get(number)) is None:
             return
         for reply in line.read_rest():
@@ -166,7 +174,9 @@ class Exchange(ABC):
             self._selector.unregister(line.socket)
         self._lines.pop(number).socket.close()
         self._slowest = None
-        for index in self.plan.groups[number]:
+        lost = self.plan.groups[number]
+        self._follow(plan)
+        for index in lost:
             self._failed.discard(index)
             shared = fault if fault.env == index else replace(fault, outcome=f"Env {index} was in that process.")
             self._on_lost(index, self._text(self._reports.pop(index, shared)))

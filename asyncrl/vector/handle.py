@@ -12,6 +12,7 @@ from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault
 from asyncrl.process.child import Child, ChildFault
 from asyncrl.vector.line import Line
+from asyncrl.vector.messages import Plan
 
 if TYPE_CHECKING:
     from asyncrl.vector.service import VectorWorker
@@ -28,10 +29,11 @@ class WorkerUp:
 
 @dataclass(frozen=True)
 class WorkerLost:
-    """Its process has ended, and so writes to shared memory no more."""
+    """Its process has ended, and writes to shared memory no more. In `plan`, new workers may have some of its envs."""
 
     number: int
     fault: Fault
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class WorkerHandle(EnvGroup["VectorWorker"]):
         assert child.direct is not None
         self._line, self._cause, self.state = Line(child.direct), _ON_REQUEST, "collecting"
         child.may_rest = self._line.is_our_turn
+        self._begin_life()
         supervisor.tell(WorkerUp(self._number, self._line))
         await child.during(child.call(child.service.serve, context.children.segment, plan, self.envs, self.rules))
         raise ChildFault(child.attribute(Fault("crash", "closed its socket to the trainer")))
@@ -96,8 +99,11 @@ class WorkerHandle(EnvGroup["VectorWorker"]):
         if self._line is None:
             self.child.direct.close()
         elif self.state == "restarting":
-            self._supervisor.tell(WorkerLost(self._number, self._cause))
-        self._line = self.child.direct = None
+            if self._crashed:
+                self._supervisor.regroup(self, self._crashed)
+            assert self._supervisor.plan.value is not None
+            self._supervisor.tell(WorkerLost(self._number, self._cause, self._supervisor.plan.value))
+        self._line = self.child.direct = self._crashed = None
 
     async def _probe(self, child: Child[VectorWorker]) -> None:
         probe = await child.call(child.service.probe)

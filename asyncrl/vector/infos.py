@@ -70,6 +70,8 @@ class _Batch(VectorEnv[Any, Any, Any]):
 
 def _merge_packed(count: int, infos: dict[int, Any]) -> Info | None:
     """None unless every info is packed, and each key has one type."""
+    if len(infos) == count and (alike := _merge_alike([*map(infos.__getitem__, range(count))])):
+        return alike
     layouts: defaultdict[str, list[int]] = defaultdict(list)
     for position in sorted(infos):
         if type(info := infos[position]) is dict:
@@ -80,12 +82,10 @@ def _merge_packed(count: int, infos: dict[int, Any]) -> Info | None:
         keys, _, dtype = _read(layout)
         table = np.frombuffer(b"".join([infos[position][1] for position in positions]), dtype)
         mask = np.zeros(count, bool)
-        mask[slice(None) if len(positions) == count else positions] = True
+        mask[positions] = True
         for key in keys:
             column = table[key]
-            if len(positions) == count:
-                merged[key], merged["_" + key] = column.copy(), mask.copy()
-            elif key not in merged:
+            if key not in merged:
                 merged[key], merged["_" + key] = np.zeros(count, column.dtype), mask.copy()
                 merged[key][mask] = column
             elif merged[key].dtype == column.dtype:
@@ -93,6 +93,20 @@ def _merge_packed(count: int, infos: dict[int, Any]) -> Info | None:
                 merged["_" + key] |= mask
             else:
                 return None
+    return merged
+
+
+def _merge_alike(infos: list[Any]) -> Info | None:
+    """The usual case, in which every env has a packed info and all have one layout."""
+    if dict in map(type, infos):
+        return None
+    layouts, rows = zip(*infos, strict=True)
+    if layouts.count(layouts[0]) < len(layouts):
+        return None
+    keys, _, dtype = _read(layouts[0])
+    table, mask, merged = np.frombuffer(b"".join(rows), dtype), np.frombuffer(b"\1" * len(rows), bool), {}
+    for key in keys:
+        merged[key], merged["_" + key] = table[key].copy(), mask.copy()
     return merged
 
 

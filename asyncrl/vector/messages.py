@@ -46,7 +46,7 @@ class Plan:
 
     @property
     def count(self) -> int:
-        return self.groups[-1].stop
+        return sum(map(len, self.groups))
 
 
 class Call(NamedTuple):

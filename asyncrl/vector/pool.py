@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from asyncrl.vector.records import Records
 #: How often a call, or a reset with a seed of the user's, is tried on an env that does not survive it.
 _TRIES = 3
 _STEP: tuple[Kind, Any] = ("step", None)
+_UNSENT = attrgetter("unsent")
 
 
 class Results(NamedTuple):
@@ -73,8 +75,6 @@ class Pool(Exchange):
         self._wait(lambda: hasattr(self, "plan"))
         self.traits: Traits = self.loads(self.plan.probe.traits)
         self._parts, self._buffers = ObservationParts(self.traits.observation_space), self._supervisor.buffers
-        self._groups = [(list(envs), slice(envs.start, envs.stop)) for envs in self.plan.groups]
-        self._worker_of = [number for number, envs in enumerate(self.plan.groups) for _ in envs]
         #: The observations that the user saw last, which are the last good ones.
         self._seen = self._parts.spaces.new_rows(self.count)
         self._ask("build", dict.fromkeys(self._all))
@@ -92,7 +92,7 @@ class Pool(Exchange):
             for records in (self._sent, self._infos, self._marks, self._finals, self._cut):
                 records.pop(index, None)
             if (seed := _whole(seeds[index])) is not None:
-                self._seeds[index], self._lives[index] = Seeds(abs(seed)), 0
+                self._seeds[index], self._lives[index] = Seeds(seed), 0
             elif index in self._broken:
                 requests[index] = by_value((self._next_seed(index), options[index]))
             self._set_outcome(index, truncated=False)
@@ -113,8 +113,8 @@ class Pool(Exchange):
         if self._sent or self._asked or self._never_reset or self._mode is AutoresetMode.DISABLED:
             self._refuse_misuse(chosen)
         if indices is None and not self._broken:
-            for number, (envs, rows) in enumerate(self._groups):
-                self._send_steps(number, envs, actions[rows])
+            for number, (rows, count) in enumerate(self._groups):
+                self._send_steps(number, None, actions[rows], count)
             self._asked, self._sent = self._all_stepping.copy(), self._all_stepping.copy()
         else:
             self._sent.update(dict.fromkeys(chosen))
@@ -166,7 +166,7 @@ class Pool(Exchange):
         self._torn = True
 
     def _is_flushed(self) -> bool:
-        return not any(line.unsent for line in self._lines.values())
+        return not any(map(_UNSENT, self._lines.values()))
 
     def _refuse_misuse(self, indices: list[int]) -> None:
         self._torn = False
@@ -179,10 +179,11 @@ class Pool(Exchange):
             raise ResetNeeded(f"The episodes of envs {ended} have ended. Call reset(options={{'reset_mask': ...}}).")
         self._torn = True
 
-    def _send_steps(self, number: int, envs: list[int], actions: Any) -> None:
+    def _send_steps(self, number: int, envs: list[int] | None, actions: Any, count: int) -> None:
+        """None stands for all the worker's envs."""
         packed = pack(actions)
         request: Any = ("step", envs, packed, {})
-        self._send(number, pickle.dumps(request) if type(packed) is tuple else by_value(request), len(envs))
+        self._send(number, pickle.dumps(request) if type(packed) is tuple else by_value(request), count)
 
     def _send_some(self, actions: Any, indices: list[int]) -> None:
         positions: defaultdict[int, list[int]] = defaultdict(list)
@@ -197,7 +198,7 @@ class Pool(Exchange):
                 positions[self._worker_of[index]].append(position)
         for number, chosen in positions.items():
             theirs = actions[chosen] if isinstance(actions, np.ndarray) else [actions[at] for at in chosen]
-            self._send_steps(number, [indices[at] for at in chosen], theirs)
+            self._send_steps(number, [indices[at] for at in chosen], theirs, len(chosen))
 
     def _ask(self, kind: Kind, arguments: dict[int, Any]) -> None:
         """Send any request but a step."""
@@ -257,7 +258,7 @@ class Pool(Exchange):
 
     def _retry_reset(self, index: int, seed: int | None, options: Any) -> None:
         """The user's seed is kept, unless it seems to be what the env cannot bear."""
-        if seed is None or Seeds(abs(seed)) != self._seeds[index]:
+        if seed is None or Seeds(seed) != self._seeds[index]:
             self._restart(index, options)
         elif self._tries[index] < _TRIES:
             self._ask("reset", {index: by_value((seed, options))})
@@ -316,4 +317,7 @@ def _pop(by_index: dict[int, Any], indices: Iterable[int]) -> dict[int, Any]:
 
 
 def _whole(seed: int | None) -> int | None:
+    """Gymnasium refuses any other seed, which would then look like a fault of the env's."""
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise ValueError(f"The seed is {seed!r}, expected a whole number from 0 up, or None.")
     return None if seed is None else int(seed)

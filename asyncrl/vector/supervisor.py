@@ -9,13 +9,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from asyncrl.collection.placement import place, share_envs
+from asyncrl.collection.local_pool import has_descriptors_for
+from asyncrl.collection.placement import most_workers, place, regroup, share_envs, split
 from asyncrl.context import Context, SetOnce
-from asyncrl.envs.health import EnvHealth, Outage
+from asyncrl.envs.health import EnvHealth, Outage, WorkerLife
 from asyncrl.envs.messages import StepTiming
 from asyncrl.envs.outages import watch_outages
 from asyncrl.errors import ConfigError, RunFailed
@@ -47,6 +49,7 @@ class Supervisor:
         #: Kept by the user's thread: whether it has waited for envs lately, and whether for all of them at once.
         self.wanted, self.lockstep = False, True
         self._handles: list[WorkerHandle] = []
+        self._crashes = 0
         self._stop = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="asyncrl-vector", daemon=True)
@@ -83,7 +86,8 @@ class Supervisor:
 
     def settle(self, probe: Probe, timing: StepTiming | None) -> None:
         config, cores, segment = self.context.config, self.context.cores, self.context.children.segment
-        workers = place(config, timing, cores, coroutine=probe.coroutine).workers
+        self._placement = place(config, timing, cores, coroutine=probe.coroutine)
+        workers = self._placement.workers
         if config.is_auto("workers.count") and not probe.coroutine:
             # With no policy in them, even the quickest envs gain from a second worker.
             workers = max(workers, min(2, cores)) if timing else cores * _UNTIMED_WORKERS_PER_CORE
@@ -95,6 +99,24 @@ class Supervisor:
         self._handles[0].envs = plan.groups[0]
         self.plan.settle(plan)
         self.tell(plan)
+
+    def regroup(self, handle: WorkerHandle, life: WorkerLife) -> None:
+        """Share out the envs of a worker that keeps crashing, by the rules for workers that hold no policy."""
+        self._crashes += 1
+        cores, plan = self.context.cores, self.plan.value
+        assert plan is not None
+        parts, _ = regroup(self._placement, life, self._crashes, plan.count, cores, central=True)
+        if parts == 1 or len(self._handles) >= most_workers(cores, central=True) or not has_descriptors_for(parts):
+            return
+        (handle.envs, *others), message = split(handle.name, handle.envs, parts, life.culprit)
+        self.context.events.emit("regrouped", message, worker=self._handles.index(handle))
+        for envs in others:
+            self._add_worker(envs)
+        self.plan.value = replace(plan, groups=[each.envs for each in self._handles])
+
+    def _add_worker(self, envs: range) -> None:
+        self._handles.append(handle := WorkerHandle(self, len(self._handles), envs))
+        self._tasks.create_task(handle.supervise())
 
     def _run(self) -> None:
         with contextlib.closing(self._loop), self._ringer:
@@ -114,7 +136,6 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         async with self.context.children:
-            self._handles.append(WorkerHandle(self, 0, range(1)))
             working, stopping = asyncio.create_task(self._work()), asyncio.create_task(self._stop.wait())
             await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
             working.cancel()
@@ -128,11 +149,11 @@ class Supervisor:
     async def _work(self) -> None:
         context = self.context
         async with asyncio.TaskGroup() as tasks:
+            self._tasks = tasks
             tasks.create_task(self._records.write_forever())
-            tasks.create_task(self._handles[0].supervise())
-            for number, envs in enumerate((await self.plan.get()).groups[1:], 1):
-                self._handles.append(WorkerHandle(self, number, envs))
-                tasks.create_task(self._handles[-1].supervise())
+            self._add_worker(range(1))
+            for envs in (await self.plan.get()).groups[1:]:
+                self._add_worker(envs)
             if context.config.workers.max_memory_mb:
                 tasks.create_task(watch_memory(context.children, lambda: self._handles))
             await watch_outages(context, self._outage, self._blocks, self._take_wanted, lambda: asyncio.sleep(0))

@@ -1,5 +1,6 @@
 """Without faults, nothing tells our vector envs from Gymnasium's and Stable-Baselines3's own."""
 
+import contextlib
 import random
 from functools import partial
 
@@ -131,3 +132,39 @@ def test_stable_baselines_gets_what_its_own_envs_give(wrapper, tmp_path):
             assert ours.env_is_wrapped(kind) == theirs.env_is_wrapped(kind)
     theirs.close()
     assert sorted(load_results(tmp_path / "ours").l) == sorted(load_results(tmp_path / "theirs").l)
+
+
+def test_a_registered_time_limit_can_be_changed_and_starts_again_with_any_reset():
+    def truncations(envs):
+        with contextlib.closing(envs):
+            envs.reset(seed=0)
+            envs.set_attr("_max_episode_steps", 3)
+            envs.step([[0.0]])
+            envs.call("reset")
+            return [envs.step([[0.0]])[3][0] for _ in range(3)]
+
+    theirs = truncations(gymnasium.make_vec("Pendulum-v1", 1, "sync"))
+    assert truncations(asyncrl.make_vec("Pendulum-v1", 1)) == theirs == [False, False, True]
+
+
+def test_stable_baselines_arguments_all_work_also_on_an_env_that_counts_its_own_episodes(tmp_path):
+    need("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.monitor import load_results
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    def make():
+        return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("FrozenLake-v1"))
+
+    def episodes(make_vec_env, folder):
+        keywords = {"info_keywords": ("prob",)}
+        envs = make_vec_env(make, 1, 0, 5, folder, gymnasium.Wrapper, None, DummyVecEnv, None, keywords)
+        with contextlib.closing(envs):
+            envs.reset()
+            for _ in range(60):
+                envs.step(np.array([envs.action_space.sample()]))
+        return load_results(folder)[["r", "l", "prob"]].to_numpy().tolist()
+
+    assert episodes(asyncrl.sb3.make_vec_env, tmp_path / "ours") == episodes(make_vec_env, tmp_path / "theirs") != []
+    with pytest.raises(asyncrl.ConfigError, match="reset_keywords"):
+        asyncrl.sb3.make_vec_env(make, monitor_kwargs={"reset_keywords": ("a",)})

@@ -301,3 +301,55 @@ def test_for_stable_baselines_a_fault_is_a_time_limit_and_no_episode(kind, tmp_p
         assert "licence" in cut["fault"] and cut["TimeLimit.truncated"] and "episode" not in cut
         assert (cut["terminal_observation"] == last[1]).all()
         assert np.all(envs.env_method("action_masks"))
+
+
+def test_a_worker_that_keeps_crashing_is_split_so_that_the_next_crash_costs_less(tmp_path, caplog):
+    def crash():
+        lives = envs.reset()[0][:, LIFE]
+        envs.step(zeros)
+        order(tmp_path, "step segfault", 1)
+        envs.step(zeros)
+        return np.flatnonzero(envs.reset()[0][:, LIFE] != lives).tolist()
+
+    with asyncrl.make_vec(AWAITED, 8) as envs:  # coroutine envs start in one worker, on any machine
+        zeros = np.zeros(8, int)
+        envs.set_attr("noise", list(range(8)))
+        envs.reset()
+        while not np.any(envs.step(zeros)[2:4]):
+            pass
+        assert [crash() for _ in range(4)] == [[*range(8)]] * 3 + [[0, 1]]
+        assert "its 8 envs are shared among 4 workers" in caplog.text
+        assert envs.get_attr("noise") == tuple(range(8))
+        envs.reset()
+        assert envs.step(zeros)[0][:, [ENV, STEP]].tolist() == [[index, 1] for index in range(8)]
+
+
+def test_an_env_that_keeps_taking_its_worker_down_is_set_apart(tmp_path, caplog):
+    with asyncrl.make_vec(AWAITED, 4) as envs:
+        warmed_up(envs)
+        order(tmp_path, "reset segfault always", 1)
+        order(tmp_path, "step segfault", 0)
+        envs.send(ZEROS)
+        steps = np.zeros(4)
+        while steps[[0, 2, 3]].min() < 20:
+            ready = envs.recv()[4]["env_id"]
+            steps[ready] += 1
+            envs.send(ZEROS[ready], ready)
+        assert steps[1] == 1 and "Env 1 keeps taking its worker down" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_bad_seed_and_use_from_a_fork_are_the_callers_mistakes(caplog):
+    with asyncrl.make_vec("CartPole-v1", 1) as envs:
+        for seed in (-1, 1.5, ["7"]):
+            with pytest.raises(ValueError, match="expected a whole number"):
+                envs.reset(seed=seed)
+        envs.reset(seed=0)
+        if hasattr(os, "fork"):
+            if not (pid := os.fork()):
+                try:
+                    envs.step([0])
+                finally:
+                    os._exit(7 if "in this fork" in str(sys.exception()) else 0)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+        assert envs.step([0])[1] == [1] and not caplog.text

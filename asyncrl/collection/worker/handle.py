@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from asyncrl.collection.placement import WorkerLife, needs_timing
+from asyncrl.collection.placement import needs_timing
 from asyncrl.collection.worker.messages import Assignment
 from asyncrl.envs.messages import Answers, EnvCall, EnvFailed, EnvWarning
 from asyncrl.envs.supervised import EnvGroup
 from asyncrl.errors import Fault, Phase
 from asyncrl.process.child import Child, ChildFault
-from asyncrl.rollout.data import Array
 from asyncrl.storage.layout import CALLS
 from asyncrl.telemetry.status import WorkerStatus
 
@@ -36,9 +35,7 @@ class WorkerHandle(EnvGroup["Worker"]):
         self.ready = asyncio.Event()
         #: While it has a slot: how many steps its envs had handed in before.
         self._handed_in: int | None = None
-        self._started_at, self._inherited_episodes = 0.0, 0
         self._latest_call = 0
-        self._crashed: WorkerLife | None = None
 
     @property
     def known_calls(self) -> Iterable[EnvCall]:
@@ -68,17 +65,6 @@ class WorkerHandle(EnvGroup["Worker"]):
         await super().retire()
         if self._pool.plan.value and self.ready.is_set():
             self._give_back()
-
-    def judge(self, fault: Fault) -> float:
-        started_at, self._started_at = self._started_at, 0.0
-        pause_s = super().judge(fault)
-        if fault.kind in ("crash", "hang") and fault.phase is not None and fault.phase.in_env:
-            culprit = fault.env if fault.env is not None and self.health.keeps_failing(fault.env) else None
-            steps = self._total(self.health.steps) - self._total(self._inherited_steps)
-            episodes = self._total(self.health.episodes) - self._inherited_episodes
-            if started_at or culprit is not None:
-                self._crashed = WorkerLife(len(self.envs), steps, episodes, time.monotonic() - started_at, culprit)
-        return pause_s
 
     def on_notice(self, notice: EnvFailed | EnvWarning) -> None:
         if not self.ready.is_set():
@@ -157,7 +143,7 @@ class WorkerHandle(EnvGroup["Worker"]):
         plan = await pool.plan.get()
         job = Assignment(plan.arena, plan.model if local else None, plan.lockstep)
         await child.call(worker.attach, context.children.segment, job)
-        self._started_at, self._inherited_episodes = time.monotonic(), self._total(self.health.episodes)
+        self._begin_life()
 
     @property
     def _missed_a_call(self) -> bool:
@@ -174,9 +160,6 @@ class WorkerHandle(EnvGroup["Worker"]):
         self._handed_in = None
         self.steps += steps
         pool.source.give_back(self.number, steps // pool.plan.value.arena.steps)
-
-    def _total(self, by_env: Array) -> int:
-        return int(by_env[self.envs.start : self.envs.stop].sum())
 
     def _note_envs_alive(self) -> None:
         self._pool.most_envs_alive = max(self._pool.most_envs_alive, self._pool.envs_alive)

@@ -31,7 +31,9 @@ class PlainHost(Host):
         self._postponed: dict[int, tuple[Kind, Any, Revival | None]] = {}
         self._broken: dict[int, BaseException] = {}
         self._line, unframer = line, Unframer()
-        self._all = list(self._indices)
+        self._all, self._all_rows = list(self._indices), slice(self._indices.start, self._indices.stop)
+        self._all_obs = [leaf[self._all_rows] for leaf in self._buffers.obs]
+        self._rewards: Any = self._buffers.rewards.data  # quicker than the array, for one number
         self._observations = Observations(self._parts.spaces)
         self._waiter = Waiter(line, self._plan, self._plan.groups.index(self._indices))
         line.setblocking(True)
@@ -41,7 +43,7 @@ class PlainHost(Host):
                     self._heartbeat.proceed(Phase.LOOP)
                     kind, indices, arguments, revivals = pickle.loads(request)
                     if kind == "step":
-                        self._step(indices, unpack(arguments))
+                        self._step(indices or self._all, unpack(arguments))
                         self._send()
                     else:
                         self._postponed |= {
@@ -92,9 +94,8 @@ class PlainHost(Host):
     def _step(self, indices: list[int], actions: Sequence[Any]) -> None:
         heartbeat, cells, buffers = self._heartbeat, self._heartbeat.cells, self._buffers
         envs, ended, obs, infos = self._envs, self._ended, buffers.obs, self._reply.infos
-        rewards: Any = buffers.rewards.data  # quicker than the array, for one number
-        has_objects = bool(self._parts.object_paths)
-        rows = slice(indices[0], indices[-1] + 1) if indices == self._all else indices
+        rewards, has_objects = self._rewards, bool(self._parts.object_paths)
+        rows = self._all_rows if indices is self._all else indices
         buffers.terminated[rows] = buffers.truncated[rows] = False
         if self._recorder:
             self._recorder.steps(indices, actions, ended)
@@ -132,7 +133,8 @@ class PlainHost(Host):
         while True:
             if self._broken:
                 rows = indices = [index for index in indices if index not in self._broken]
-            if not (problem := self._observations.first_non_finite([leaf[rows] for leaf in buffers.obs])):
+            obs = self._all_obs if rows is self._all_rows else [leaf[rows] for leaf in buffers.obs]
+            if not (problem := self._observations.first_non_finite(obs)):
                 break
             env = self._envs[indices[problem[0]]]
             self._heartbeat.enter(Phase.STEP if env.steps else Phase.RESET, env.index, env.steps)

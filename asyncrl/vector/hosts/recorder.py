@@ -38,6 +38,9 @@ class Recorder:
         local.allot(indices, width)
         self._journal.allot(indices, width, dtype, decode)
         self._rows = np.zeros((len(indices), width), dtype)
+        #: The part of the rows that holds numbers, and the type that their last column names.
+        self._numbers = self._rows[:, :-1].reshape(len(indices), *shape) if self._is_array else None
+        self._named_type: object = None
         self._fingerprint = Fingerprint([rows[indices.start : indices.stop] for rows in obs], len(indices))
         #: The envs that were last reset by themselves. A replay does that only when a step follows.
         self._reset_unnoted: set[int] = set()
@@ -48,8 +51,9 @@ class Recorder:
         if which is ALL:
             self._journal.align()
         checks = self._fingerprint(which)
-        if resetting:
-            checks[[position for position, index in enumerate(indices) if index in resetting]] = np.nan
+        for index in resetting:
+            if index in indices:
+                checks[indices.index(index)] = np.nan
         self._journal.record(which, self._encode(actions), checks)
 
     def own_reset(self, env: CheckedEnv) -> None:
@@ -79,11 +83,17 @@ class Recorder:
 
     def _encode(self, actions: Sequence[Any]) -> Array:
         """A row of zeros stands for an action that does not fit. The env may well take it, so that is no error."""
-        rows = self._rows[: len(actions)]
+        given: Any = actions
+        numbers = self._numbers
+        if numbers is not None and getattr(given, "dtype", 0) is self._named_type and given.shape == numbers.shape:
+            numbers[...] = given
+            return self._rows
+        rows, self._named_type = self._rows[: len(actions)], None
         try:
             if self._is_array:
                 numbers = np.asarray(actions)
-                rows[:, :-1], rows[:, -1] = numbers.reshape(len(rows), -1), ord(numbers.dtype.char)
+                rows[:, :-1], self._rows[:, -1] = numbers.reshape(len(rows), -1), ord(numbers.dtype.char)
+                self._named_type = numbers.dtype
             else:
                 for row, data in zip(rows, map(dumps, actions), strict=True):
                     row[: len(data)] = np.frombuffer(data, np.uint8)
