@@ -61,8 +61,8 @@ def train(
     `on_event(event, run)`, plain or async, gets each event in turn, on the run's loop. If it raises, the run
     checkpoints and stops, and the error is raised here.
     """
-    if on_event is not None and not callable(on_event):
-        raise ConfigError(f"on_event is a {type(on_event).__name__}. Pass a function of (event, run).")
+    if on_event is not None:
+        _check_callback(on_event)
 
     async def whole_run() -> dict[str, Any]:
         async with start(target, dir=dir, resume=resume, progress=progress, **settings) as run:
@@ -224,6 +224,16 @@ async def launch(
 
     async with open_run(settings, None if folder is None else Path(folder), resume, front_ends, pool_for, share) as run:
         yield run
+
+
+def _check_callback(on_event: Callable[..., object]) -> None:
+    import inspect
+
+    try:
+        with suppress(ValueError):  # a builtin may have no signature
+            inspect.signature(on_event, follow_wrapped=False).bind({}, None)
+    except TypeError as error:
+        raise ConfigError(f"on_event must be a function of (event, run): {error}.") from None
 
 
 async def _relay_events(run: Run, on_event: Callable[[dict[str, Any], Run], object]) -> None:

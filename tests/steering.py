@@ -86,6 +86,12 @@ class Lottery(gymnasium.Env):
         return self.observation_space.low, self.prize + draw, True, False, info
 
 
+def late_lottery(env_index, **kwargs):
+    while not Path("go").exists():
+        time.sleep(0.01)
+    return Lottery(env_index, **kwargs)
+
+
 class Guess(gymnasium.Env):
     """One step pays `unit` for naming the cue, which is shown as `offset` or one more. The forbidden action raises.
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -45,6 +46,17 @@ class Levelled(Plain):
 
     def dawdle(self):
         time.sleep(1000)
+
+    def set_level_but_in(self, index, level):
+        if index == self.index:
+            raise ValueError("no such level")
+        self.level = level
+
+    def set_level_slowly(self, level):
+        Path("called").touch()
+        time.sleep(0.1)
+        self.level = level
+        return threading.Lock()
 
 
 class Awaited(Levelled):
@@ -170,3 +182,44 @@ async def test_a_crash_after_a_call_with_large_arguments_can_be_reproduced(cli):
         await run.set_attr("table", bytes(1_000_000))
         await until(lambda: run.status()["restarts"] >= 2)
     assert "SIGABRT" in cli("reproduce", "run", code=1).stdout
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("wrapped", 2), pytest.param("vector", 1, marks=pytest.mark.slow)])
+async def test_no_call_leaves_the_envs_split(tmp_path, kind, workers):
+    settings = {**SMALL, "env": {"count": 3, "vector": kind == "vector"}, "workers.count": workers}
+    async with asyncrl.start(env(kind, "test_calls"), dir="run", total_steps=10**9, **settings) as run:
+        await run.call("set_level", 1)
+        with pytest.raises(asyncrl.CallFailed, match=r"(?s)no such level.*all are being rebuilt"):
+            await run.call("set_level_but_in", 2, 5)
+        assert await run.get_attr("level") == [1] * 3
+
+        # Neither a caller that gives up nor a result that cannot be sent keeps a call from being remembered.
+        calling = asyncio.create_task(run.call("set_level_slowly", 3))
+        await until((tmp_path / "called").exists)
+        calling.cancel()
+        assert await run.get_attr("level") == [3] * 3
+        await run.restart_worker(0)
+        assert await run.get_attr("level") == [3] * 3
+        with pytest.raises(asyncrl.CallFailed, match=r"(?s)cannot send back the result.*is remembered"):
+            await run.call("set_level_slowly", 4)
+        assert run.status()["restarts"] == 0
+
+
+async def test_a_call_that_does_not_fit_is_explained_and_costs_nothing():
+    async with asyncrl.start(env("wrapped", "test_calls"), dir="run", total_steps=10**9, **SMALL) as run:
+        await run.get_attr("level")
+        pid = run.status()["workers"][0]["pid"]
+        for call, expected in (
+            (lambda: run.call("set_lvel", 1), "Did you mean set_level"),
+            (lambda: run.call("set_level"), "missing 1 required positional argument"),
+            (lambda: run.call("level"), "Use get_attr or set_attr"),
+            (lambda: run.set_attr("set_level", 1), "is a method"),
+            (lambda: run.set_attr("unwrapped", 1), "has no setter"),
+        ):
+            with pytest.raises(asyncrl.CallFailed, match=expected) as failure:
+                await call()
+            assert ".py" not in str(failure.value)
+        for words, expected in ((["reset"], "Only its worker"), (["set_level", threading.Lock()], "cannot be sent")):
+            with pytest.raises(asyncrl.ConfigError, match=expected):
+                await run.call(*words)
+        assert await run.call("set_level", 1) == [0, 1] and run.status()["workers"][0]["pid"] == pid

@@ -16,7 +16,8 @@ def test_a_sound_env_gets_a_report(cli):
 def test_findings_follow_the_env(cli):
     found = cli.json("check", env("GlobalNoise"), "env.kwargs={length: null, reward: 0, delay_s: 0.005}", "--steps", 30)
     assert found["seeding"] == "global" and found["timing"]["wall_s"] >= 0.005 and len(found["notes"]) == 2
-    assert found["suggested"].items() >= {"workers.count": 16, "env.max_episode_steps": 1000}.items()
+    assert found["suggested"]["workers.count"] == 16 and "env.max_episode_steps" not in found["suggested"]
+    assert "If none ever does, set env.max_episode_steps" in found["notes"][0]
     assert cli.json("check", env("Counting", "counting"))["seeding"] == "differs"
 
 

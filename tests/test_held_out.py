@@ -1,5 +1,6 @@
 """Evaluation on an env of its own, with episodes side by side."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
@@ -25,12 +26,16 @@ def test_a_held_out_env_is_played_side_by_side_on_the_same_seeds(cli):
     # A step waits for company, so the evaluation ends only if two envs play at once. The third has no licence.
     kwargs = f"{{prize: 10, company: 2, most_index: 3, password: {SECRET}}}"
     words = (f"eval={{every_steps: 64, episodes: 8, env: {{count: 3, kwargs: {kwargs}}}}}", "seed=1")
-    run = cli.run(LOTTERY, *QUICK, *words, "total_steps=32", "log={info_keys: [paid.prize], info_sums: [paid.prize]}")
+    run = cli.run(
+        LOTTERY, *QUICK, *words, "total_steps=32", "log={info_keys: [paid.prize, prize], info_sums: [paid.prize]}"
+    )
     found = run.summary["evaluation"]
     assert found["failed"] == 0 and len(set(found["returns"])) == 8 and run.summary["return_mean"] < 1
     wins = sum(value > 10.5 for value in found["returns"]) / 8
     assert (found["info"], found["info_sum"]) == ({"paid.prize": 10, "is_success": wins}, {"paid.prize": 10})
     assert f"Success rate {wins:.0%}" in run.stderr and "no licence for <secret>" in run.stderr
+    told = [each["report"] for each in run.events("warning") if each["who"] == "the evaluation env"]
+    assert "Last steps have had is_success, paid.prize." in told[0]
     built = sorted(path.name for path in cli.folder.glob("built-*"))
     assert built == ["built-0-for-0", "built-1-for-0", "built-2-for-10", "built-3-for-10"]
     holders = [path for path in run.dir.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
@@ -50,6 +55,16 @@ def test_a_held_out_env_is_played_side_by_side_on_the_same_seeds(cli):
 def test_a_mistake_in_the_evaluation_env_is_refused_before_training(cli, change, expected):
     run = cli.run(LOTTERY, *QUICK, f"eval={{every_steps: 1000000, env: {{kwargs: {{{change}}}}}}}", code=2)
     assert "eval.env cannot be used" in run.stderr and expected in run.stderr and not run.dir.exists()
+
+
+async def test_training_waits_for_an_evaluation_env_that_is_slow_to_build_and_says_so(tmp_path):
+    evaluation = {"every_steps": 1000, "env": {"id": env("late_lottery", "steering"), "kwargs": {"size": 2}}}
+    async with asyncrl.start(LOTTERY, env={"count": 1}, eval=evaluation) as run:
+        while not run.status()["waiting_for"].startswith("the evaluation env"):
+            await asyncio.sleep(0.05)
+        (tmp_path / "go").touch()
+        with pytest.raises(asyncrl.ConfigError, match=r"eval\.env cannot be used"):
+            await run.wait()
 
 
 @pytest.mark.slow

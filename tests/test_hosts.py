@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -99,8 +100,11 @@ def test_weights_are_fenced_from_the_stamps_around_them(monkeypatch):
 
 
 async def test_counters_never_fall_and_stacks_may_race_a_stop(monkeypatch):
-    def steps(status):
-        families = text_string_to_metric_families(prometheus.render(run, status).decode())
+    async def steps(count):
+        with monkeypatch.context() as patch:
+            status = {**run.status(), "steps": count}
+            patch.setattr(run.lifetime, "snapshot", lambda: status)
+            families = text_string_to_metric_families((await prometheus.render(run)).decode())
         return next(family.samples[0].value for family in families if family.name == "asyncrl_steps")
 
     async def slow_dump(child, wait_s):
@@ -110,7 +114,8 @@ async def test_counters_never_fall_and_stacks_may_race_a_stop(monkeypatch):
 
     asked = asyncio.Event()
     async with asyncrl.start("CartPole-v1", dir="run", env={"count": 1}) as run:
-        assert [steps({**run.status(), "steps": count}) for count in (500, 200, 600)] == [500, 500, 600]
+        assert [await steps(count) for count in (500, 200, 600)] == [500, 500, 600]
+        shutil.copytree("run", "killed", ignore=shutil.ignore_patterns(".*"))  # what a kill would leave now
         while run.state != "running":
             await asyncio.sleep(0.05)
         monkeypatch.setattr(Child, "_await_dump", slow_dump)
@@ -119,3 +124,5 @@ async def test_counters_never_fall_and_stacks_may_race_a_stop(monkeypatch):
         await run.stop()
         for found in (await stacks, await run.stacks()):
             assert all(" no " in process["stack"] for process in found[1:])
+    async with asyncrl.start("CartPole-v1", dir="killed", resume=True) as run:
+        assert [await steps(count) for count in (0, 700)] == [600, 700]

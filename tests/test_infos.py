@@ -52,6 +52,8 @@ def test_values_and_sums_are_exact_while_faults_cut_episodes(name, settings):
         "has given no 'cost.fine' for info/cost.fine",
         "has given no 'typo' for info_sum/typo",
     ]
+    advice = next(event["report"] for event, _ in events if "'typo'" in event.get("action", ""))
+    assert "Last steps have had a.b, cost.holding, is_success, note." in advice
     assert [event["updates"] for event, _ in events if event["event"] == "update"] == list(range(1, 9))
     assert events[-1][0]["event"] == "finished"
     resolved = next(settings for event, settings in events if event["event"] == "started")
@@ -78,6 +80,13 @@ def test_a_request_that_comes_too_late_from_a_callback_is_dropped():
 
     status = asyncrl.train(env("Plain"), env={"count": 2}, total_steps=32, on_event=on_event, **SMALL)
     assert status["state"] == "finished" and not any(name.startswith("info") for name in status["metrics"])
+
+
+@pytest.mark.parametrize("callback", [lambda event: None, "print"])
+def test_a_callback_that_could_not_be_called_is_refused_before_anything_starts(tmp_path, callback):
+    with pytest.raises(asyncrl.ConfigError, match=r"function of \(event, run\)"):
+        asyncrl.train(env("Plain"), dir="run", on_event=callback)
+    assert not (tmp_path / "run").exists()
 
 
 def test_keys_reach_through_dicts_whose_names_have_dots():

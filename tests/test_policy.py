@@ -77,6 +77,11 @@ def test_a_batch_in_either_form_gets_the_actions_of_its_rows(policy_for, observa
 def test_a_batch_obeys_its_masks_and_names_a_bad_row(policy_for):
     policy, listed = policy_for(BOX, THREE, mask="info"), samples(BOX, 3)
     assert policy.act_batch(listed, np.eye(3), sample=True).tolist() == [1, 2, 3]
+    need("pandas")
+    import pandas as pd
+
+    masks = pd.DataFrame(np.eye(3)[[1, 2, 0]], index=[2, 1, 0])
+    assert policy.act_batch(pd.DataFrame(listed), masks).tolist() == [2, 3, 1]
     with pytest.raises(ValueError, match="pass masks="):
         policy.act_batch(np.array(listed))
     with pytest.raises(ValueError, match="3 observations and 2 masks"):

@@ -134,6 +134,21 @@ def test_first_rewards_and_sizes_that_recur_are_learned_in_full():
     assert (rewards[21:] == 1e6).all() and 0.1 < scale * 1e6 < 10
 
 
+@pytest.mark.parametrize(
+    ("high", "jitter", "value", "warned"),
+    [(1, 1e-6, 0.01, False), (np.inf, 1e-16, 0.01, False), (1, 1e-6, -1, True), (1e9, 1e-6, 9999, True)],
+)
+def test_a_reading_that_has_stood_still_is_no_outlier_when_it_first_moves(high, jitter, value, warned):
+    algorithm = build({}, spaces.Box(0, high, (2,), np.float64))
+    batches = 1 - jitter * np.random.default_rng(0).random((2, STEPS + 1, ENVS, 2))
+    batches[1, 3, 4, 1] = value
+    for obs in batches:
+        algorithm.model.observe(batch_of(algorithm, obs))
+    algorithm.update = lambda *_: None
+    algorithm.learn_from(batch_of(algorithm, batches[0]), 0)
+    assert bool(algorithm.take_warnings()) == warned
+
+
 def test_a_first_reward_that_proves_a_stray_one_is_forgotten():
     clean = np.zeros((10, STEPS, ENVS), "float32")
     clean[2:, 7] = 1

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from asyncrl.agents.columns import PolicyColumns
@@ -17,7 +16,7 @@ from asyncrl.agents.players import Player
 from asyncrl.agents.policies import Policies
 from asyncrl.agents.self_play import Match, Matchmaker, Opponent
 from asyncrl.envs.actions import ActionDecoder
-from asyncrl.envs.calls import make_call
+from asyncrl.envs.calls import make_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.journal import Fingerprint
 from asyncrl.envs.local import LocalEnvs
@@ -118,7 +117,7 @@ class AgentsDriver:
             if call.kind != "get_attr":
                 self._local.journal.note(index, call)
             try:
-                answers[index] = cloudpickle.dumps(self._local.call(Phase.CALL, index, make_call, call, env.game.env))
+                answers[index] = packed(self._local.call(Phase.CALL, index, make_call, call, env.game.env))
             except Exception as error:
                 answers[index] = fault_from(error, self._heartbeat.read())
         if call.remember and not any(isinstance(answer, Fault) for answer in answers.values()):

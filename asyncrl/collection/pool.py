@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from asyncrl.rollout.arena import ArenaPlan
 from asyncrl.telemetry.status import Stack, WorkerStatus
 
 _RETRY_S = 0.05
+_MOST_INFO_NAMES = 1000
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Pool(ABC):
         self.plan: SetOnce[CollectionPlan] = SetOnce()
         #: The user's calls that every new env gets, by their key, oldest first.
         self.remembered: dict[tuple[str, str], EnvCall] = {}
+        #: What the envs' infos have been seen to hold, for a warning about a key that they do not.
+        self.info_names: set[str] = set()
 
     @property
     @abstractmethod
@@ -88,6 +91,10 @@ class Pool(ABC):
 
     @abstractmethod
     def replace_on_request(self, number: int) -> None: ...
+
+    def note_info_names(self, names: Iterable[str]) -> None:
+        if len(self.info_names) < _MOST_INFO_NAMES:
+            self.info_names.update(names)
 
     @property
     def latest_remembered(self) -> int:

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from asyncrl.envs.values import as_number
 from asyncrl.errors import BadData
 from asyncrl.telemetry.infos import ABSENT, NOT_A_NUMBER
+
+_MOST_NAMES, _DEEPEST = 200, 4
+_names_found: set[str] = set()
+
+
+def take_names() -> set[str]:
+    """The dotted names in the last `info` of the first episode of each env here. A warning offers them to the user."""
+    names = _names_found.copy()
+    _names_found.clear()
+    return names
 
 
 class InfoReader:
@@ -17,6 +28,7 @@ class InfoReader:
     def __init__(self, last: tuple[str, ...], summed: tuple[str, ...]) -> None:
         self._last, self.summed = last, summed
         self._sums: dict[str, float] = {}
+        self._first_episode = True
 
     def start_episode(self) -> None:
         self._sums.clear()
@@ -28,6 +40,9 @@ class InfoReader:
 
     def finish_episode(self, last_info: Any) -> list[float]:
         """The last step's values, then the sums. Each may be ABSENT or NOT_A_NUMBER."""
+        if self._first_episode and len(_names_found) < _MOST_NAMES:
+            _names_found.update(islice(_names(last_info, _DEEPEST), _MOST_NAMES))
+        self._first_episode = False
         values = [ABSENT if (value := _find(last_info, key)) is None else _number(value) for key in self._last]
         if self.summed:
             values += [self._sums.pop(key, ABSENT) for key in self.summed]
@@ -45,6 +60,12 @@ def _find(info: Any, key: str) -> Any:
         if key[:dot] in info and (value := _find(info[key[:dot]], key[dot + 1 :])) is not None:
             return value
     return None
+
+
+def _names(info: Any, depth: int) -> Iterator[str]:
+    for key, value in info.items() if isinstance(info, dict) and depth else ():
+        if isinstance(key, str):
+            yield from (f"{key}.{name}" for name in _names(value, depth - 1)) if isinstance(value, dict) else [key]
 
 
 def _number(value: Any) -> float:

@@ -81,5 +81,12 @@ class EnvCall:
         return self.kind, self.name
 
 
+@dataclass(frozen=True)
+class Unsendable:
+    """Stands for the result of a call that worked, if that cannot be pickled."""
+
+    reason: str
+
+
 #: By env index: the pickled result, or the fault that the call met. An env that is down has None.
 Answers = dict[int, bytes | Fault | None]

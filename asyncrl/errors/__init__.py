@@ -7,6 +7,7 @@ from typing import Any
 from asyncrl.errors.fault import Fault, Phase
 
 __all__ = [
+    "BadCall",
     "BadData",
     "BadPolicy",
     "CallFailed",
@@ -34,6 +35,10 @@ class BadData(Exception):
     def __init__(self, message: str, where: str = "") -> None:
         super().__init__(message)
         self.where = where
+
+
+class BadCall(Exception):
+    """A call into an env does not fit it, so none of the env's code has run."""
 
 
 class BadPolicy(ArithmeticError):

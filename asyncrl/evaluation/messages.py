@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,5 @@ class Episode:
     #: With several agents: their returns, and against an opponent 1 for a win, 0.5 for a draw or 0.
     by_agent: dict[str, float] | None = None
     score: float | None = None
+    #: As `take_names` gives them.
+    info_names: set[str] = field(default_factory=set)

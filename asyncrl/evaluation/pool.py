@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +16,8 @@ from asyncrl.evaluation.handle import EvaluatorHandle
 from asyncrl.evaluation.job import Job
 from asyncrl.evaluation.messages import Episode
 from asyncrl.storage.checkpoints import Checkpoint
-from asyncrl.telemetry.infos import InfoTally
+from asyncrl.telemetry.infos import InfoTally, with_names
 from asyncrl.telemetry.status import ProcessStatus
-
-#: How long training waits to hear that a separate evaluation env fits. A later answer is reported as a fault.
-_CHECK_S = 20.0
 
 
 class Evaluators:
@@ -47,9 +43,7 @@ class Evaluators:
         self.to_check = spaces if self.context.evaluation else None
         for handle in self.handles:
             tasks.create_task(handle.supervise())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CHECK_S):
-                await self.until(lambda: self.to_check is None)
+        await self.until(lambda: self.to_check is None)  # the first fault or missed deadline ends this too
         self.training = True
 
     async def evaluate(
@@ -99,10 +93,11 @@ class Evaluators:
         counted = tally.count([episode.infos for episode in episodes])
         self._metrics |= set(counted)
         learner_warns = self.training and not self.context.evaluation
+        names = {name for episode in episodes for name in episode.info_names}
         for warning in tally.take_warnings():
             if warning.action not in self._warned and not learner_warns:
                 self._warned.add(warning.action)
-                self.context.events.warning(replace(warning, who="the evaluation env"))
+                self.context.events.warning(replace(with_names(warning, names), who="the evaluation env"))
         means: dict[str, dict[str, float]] = {"info": {}, "info_sum": {}}
         for metric, values in counted.items():
             group, _, key = metric.partition("/")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from asyncrl.agents.game import Game
 from asyncrl.agents.roster import has_agents
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.infos import take_names
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.envs.visible import Visible
@@ -82,7 +83,7 @@ class Evaluator(EnvService):
             recorder.capture()
             recorder.finish()
         total_reward, length, infos = env.outcome()
-        return Episode(total_reward, length, not (terminated or truncated), infos)
+        return Episode(total_reward, length, not (terminated or truncated), infos, info_names=take_names())
 
     def _require(self, expected: Spaces, critic_only: list[str]) -> Visible:
         """The env need not have the keys that only the critic saw."""

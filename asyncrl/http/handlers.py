@@ -64,9 +64,7 @@ async def history(run: Run, request: web.Request) -> web.Response:
 
 
 async def metrics(run: Run, request: web.Request) -> web.Response:
-    return web.Response(
-        body=prometheus.render(run, run.lifetime.snapshot()), headers={"Content-Type": prometheus.CONTENT_TYPE}
-    )
+    return web.Response(body=await prometheus.render(run), headers={"Content-Type": prometheus.CONTENT_TYPE})
 
 
 async def stacks(run: Run, request: web.Request) -> web.Response:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from asyncrl.run.run import Run
 from asyncrl.telemetry.status import STATES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -25,7 +25,6 @@ _GAUGES = {
     "elapsed_seconds": ("elapsed_s", "Time over all invocations"),
     "return_mean": ("return_mean", "Mean return of the last 100 episodes"),
 }
-_HIGHEST: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
 
 
 class _Snapshot(Collector):
@@ -50,13 +49,13 @@ class _Snapshot(Collector):
         yield _by("worker_memory_bytes", "worker", "Resident memory", memory)
 
 
-def render(run: object, status: dict[str, Any]) -> bytes:
+async def render(run: Run) -> bytes:
     """A run that goes back to a checkpoint counts from there, and its counters here wait until it has caught up.
 
     Prometheus would take a counter that falls for one that has started again, and count its whole value twice.
     """
-    highest = _HIGHEST.setdefault(run, {})
-    highest.update({name: max(status[name], highest.get(name, 0)) for name in _COUNTERS})
+    status = run.lifetime.snapshot()
+    highest = await run.highest_scraped({name: status[name] for name in _COUNTERS})
     return generate_latest(_Snapshot({**status, **highest}))
 
 

@@ -21,6 +21,7 @@ from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.directory import RunDirectory
 from asyncrl.supervision import ModelProcess, model_error
+from asyncrl.telemetry.infos import with_names
 from asyncrl.telemetry.status import LearnerStatus
 
 if TYPE_CHECKING:
@@ -234,7 +235,7 @@ class LearnerHandle(ModelProcess["Learner"]):
             return
         self._non_finite.clear()
         for warning in updated.warnings:
-            self.context.events.warning(warning)
+            self.context.events.warning(with_names(warning, self._pool.info_names))
         for message in updated.news:
             self.context.events.emit("compile", message)
         self.budget.worked()

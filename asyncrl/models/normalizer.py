@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.envs.spaces import Leaf
-from asyncrl.models.outliers import LARGEST, ORDINARY, Guard, typical_size
+from asyncrl.models.outliers import LARGEST, ORDINARY, WILD, Guard, typical_size
 from asyncrl.models.tensors import widened
 
 #: In spreads: the most that a network sees, and a distance from the mean that is always ordinary.
@@ -59,6 +59,7 @@ class Standardizer(RunningMoments):
         self._whole = leaf.dtype.kind != "f"
         self._wide = not np.can_cast(leaf.dtype, np.float32)
         self._resolution = 0.0 if self._whole else float(np.finfo(leaf.dtype).eps)
+        self._low, self._high = (float(leaf.low.min()), float(leaf.high.max())) if leaf.size else (0.0, 0.0)
         self.register_buffer("origin", torch.zeros(size, dtype=torch.int64 if self._whole else torch.float32))
         self.register_buffer("scale", torch.ones(size))
         self.guard = Guard(leaf.name, size)
@@ -87,11 +88,19 @@ class Standardizer(RunningMoments):
         deviations, limit = self._deviations(values), self._limit()
         if (deviations.abs() > limit).any():
             sizes = deviations.abs().amax(2)
-            self.guard.look_for_outlier(values, sizes, envs, limit)
+            self.guard.look_for_outlier(values, self._surprising(values, sizes, limit), envs, limit)
             self.guard.count(sizes, limit)
             deviations = deviations.where(deviations.abs() <= self._limit(), 0)
         self._merge_ordinary(deviations)
         self.guard.clock += values.shape[0] * values.shape[1]
+
+    def _surprising(self, values: Tensor, sizes: Tensor, limit: Tensor) -> Tensor:
+        """`sizes`, with 0 where a value is far out only because its element has stood still, as a lidar's ray may."""
+        level = (self.mean + self.origin).abs()
+        surprising = limit > WILD * self._resolution * level  # more than rounding has moved it
+        if self._high - self._low <= WILD * float((level + self.guard.usual).max()):  # the bounds are not just generous
+            surprising = surprising & ((values < self._low) | (values > self._high)).any(2)
+        return sizes.where(surprising, 0)
 
     def _from_origin(self, x: Tensor) -> Tensor:
         if self._wide:

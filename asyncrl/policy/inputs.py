@@ -33,6 +33,8 @@ class InputReader:
 
     def many(self, observations: Any, masks: Any) -> list[Array]:
         """From a sequence of observations, or from a batch as a vector env gives it."""
+        # pandas indexes by label and by column, which would pair the wrong rows.
+        observations, masks = (x.to_numpy() if hasattr(x, "iloc") else x for x in (observations, masks))
         stacked = self._is_stacked(observations)
         rows = self._spaces.new_rows(count := self._count(observations, stacked))
         if masks is not None and len(masks) != count:

@@ -11,7 +11,7 @@ import socket
 import threading
 from typing import Any
 
-from asyncrl.errors import BadData, BadPolicy, ConfigError, Fault, NeedsFreshProcess, Phase, RunFailed
+from asyncrl.errors import BadCall, BadData, BadPolicy, ConfigError, Fault, NeedsFreshProcess, Phase, RunFailed
 from asyncrl.errors.frames import describe_exception, dump_coroutine, dump_threads
 from asyncrl.process import system
 from asyncrl.process.framing import Unframer, frame
@@ -111,6 +111,8 @@ def fault_from(error: BaseException, reading: Reading | None = None) -> Fault:
         return Fault("requested", "is being replaced with all its envs", str(error))
     if isinstance(error, BadData):
         fault = Fault("bad_data", "got bad data", str(error), where=error.where)
+    elif isinstance(error, BadCall):
+        fault = Fault("exception", "failed", str(error))
     elif isinstance(error, BadPolicy):
         fault = Fault("exception", "got no usable action", str(error))
     else:

@@ -193,6 +193,16 @@ class Run:
         self.url, self.token, self._training.serves_http = url, token, True
         await self._directory.write_json(layout.HTTP, {"url": url, "token": token}, sync=False, mode=0o600)
 
+    async def highest_scraped(self, counters: Mapping[str, int]) -> dict[str, int]:
+        """For asyncrl's own front ends: the highest of each counter that has been given here, in any invocation."""
+        scraped = self._directory.scraped
+        highest = {name: max(value, scraped.get(name, 0)) for name, value in counters.items()}
+        if highest != scraped:
+            self._directory.scraped = highest
+            if not self.lifetime.ending:  # the directory is about to be given up
+                await self._directory.write_json(layout.SCRAPED, highest, sync=False)
+        return highest
+
     def _set_paused(self, paused: bool) -> None:
         self._require_live()
         if paused != self._training.paused:

@@ -119,6 +119,8 @@ class Training:
         if self.slots is None:
             if self.pool.probe.value is None:
                 return f"the first env: {workers[0].doing}" if workers else "processes to start"
+            if self.best and self.best.evaluators.to_check:
+                return f"the evaluation env: {self.best.evaluators.handles[0].child_status().doing}"
             sizes = [worker["envs"] for worker in self.pool.status()]
             late = [w for w, size in zip(workers, sizes, strict=True) if w.state != "waiting" and w.envs_alive < size]
             if late and (self.learner.prepared.value or late[0].reading):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
 import pickle
@@ -18,7 +19,7 @@ from asyncrl.config.secrets import Redactor
 from asyncrl.config.stored import dump, to_plain, to_yaml
 from asyncrl.context import Context
 from asyncrl.envs.messages import EnvCall
-from asyncrl.errors import Fault
+from asyncrl.errors import ConfigError, Fault
 from asyncrl.files import append, patiently, replacing, reserve
 from asyncrl.process import output
 from asyncrl.storage import best, checkpoints, invocation, layout, provenance, resuming
@@ -48,6 +49,8 @@ class RunDirectory:
         self._lines: defaultdict[str, list[str]] = defaultdict(list)
         self._failing: set[str] = set()
         self.history = History()
+        #: The highest counters that Prometheus has been given.
+        self.scraped: dict[str, int] = {}
         self._plotted: list[Event] = []
         self._plot_file = f"{layout.TENSORBOARD}/events.out.tfevents.{int(time.time())}.{locked.invocation}"
         context.events.steps = self.checkpoint.steps if self.checkpoint else 0
@@ -74,6 +77,8 @@ class RunDirectory:
         if self.locked.fresh:  # first of all, or a kill would leave a folder that is neither empty nor a run
             await self.record({})
         await self.remove(layout.HTTP)
+        with contextlib.suppress(OSError, ConfigError):
+            self.scraped = await self.blocking(lambda: layout.read_json(self.path / layout.SCRAPED) or {})
         await self._attempt(layout.LOGS, lambda path: path.mkdir(exist_ok=True))
         await self._attempt(layout.EVENTS, _drop_torn_line)
         await self._attempt(layout.RESERVE, reserve, _SUMMARY_BYTES)

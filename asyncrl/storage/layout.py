@@ -13,7 +13,7 @@ from asyncrl.process.system import try_lock
 FORMAT = 2
 RECORD, LOCK, CONFIG, HTTP = "run.json", ".lock", "config.yaml", "http.json"
 STATUS, SUMMARY, METRICS, EVENTS, LOGS = "status.json", "summary.json", "metrics.jsonl", "events.jsonl", "logs"
-TENSORBOARD = "tensorboard"
+TENSORBOARD, SCRAPED = "tensorboard", "scraped.json"
 #: In the directory of a sweep, beside its runs.
 SWEEP, BEST, PLOT = "sweep.json", "best.yaml", "comparison.png"
 FAULTS, CALLS = "faults", "calls.pickle"

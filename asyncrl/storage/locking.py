@@ -99,7 +99,7 @@ def discard_untrained(folder: Path) -> None:
 def _remove_contents(folder: Path) -> None:
     for name in _OUR_FOLDERS:
         shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (*_OURS, layout.RESERVE):
+    for name in (*_OURS, layout.RESERVE, layout.SCRAPED):
         (folder / name).unlink(missing_ok=True)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from asyncrl.errors import Fault
 
@@ -13,10 +14,20 @@ SUCCESS = "is_success"
 ABSENT, NOT_A_NUMBER = math.nan, math.inf
 #: The mean of larger values could overflow.
 _LARGEST = 1e300
+_HAS_NONE = "has given no"
+_NAMES_SHOWN = 40
 
 
 def last_step_keys(info_keys: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*info_keys, SUCCESS]))
+
+
+def with_names(warning: Fault, names: Collection[str]) -> Fault:
+    """If it is about a key that never appears, add the `names` that the envs' infos do have."""
+    if not warning.action.startswith(_HAS_NONE) or not names:
+        return warning
+    more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return replace(warning, outcome=f"Last steps have had {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}.")
 
 
 class InfoTally:
@@ -68,7 +79,7 @@ class InfoTally:
         setting, steps = ("log.info_keys", "last step") if group == "info" else ("log.info_sums", "steps")
         advice = f"Check its spelling in {setting}. Dots reach into nested dicts, as in cost.holding."
         detail = f"it is not in the info of the {steps} of any episode so far ({self._episodes:,})"
-        self._warn(f"has given no {key!r} for {metric}", detail, advice)
+        self._warn(f"{_HAS_NONE} {key!r} for {metric}", detail, advice)
 
     def _warn_not_a_number(self, metric: str, key: str) -> None:
         advice = f"Such episodes are left out of that mean. If it is a dict, name a number in it, as in {key}.NAME."

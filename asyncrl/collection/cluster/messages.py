@@ -80,6 +80,7 @@ class NodeReport:
     faults: list[tuple[Fault, dict[str, bool]]] = field(default_factory=list)
     messages: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
+    info_names: set[str] = field(default_factory=set)
     outputs: dict[str, bytes] = field(default_factory=dict)
     stacks: list[Stack] | None = None
     answers: Answers | None = None

@@ -107,6 +107,7 @@ class NodeAgent:
         report, pool = self._relay.take(), self._pool
         if pool:
             report.probe = pool.probe.value if self._assignment.plan is None else None
+            report.info_names, pool.info_names = pool.info_names, set()
             regrouped = len(pool.workers) != self._workers_reported
             if regrouped or time.monotonic() - self._status_at > _STATUS_S or self._closing.is_set():
                 self._workers_reported = len(pool.workers)

@@ -296,6 +296,7 @@ class ClusterPool(Pool):
         events = self.context.events
         for name, data in report.outputs.items():
             self.context.children.outputs[name].add(data)
+        self.note_info_names(report.info_names)
         for fault in report.warnings:
             events.warning(fault)
         for fault, flags in report.faults:

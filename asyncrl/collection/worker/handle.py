@@ -58,7 +58,8 @@ class WorkerHandle(EnvGroup["Worker"]):
                 return  # its replacement is built with it
             self.state = "collecting"
             self._handed_in = self._total(self._pool.arena.open_columns.handed_in)
-            await child.during(child.call(child.service.collect, slot, self.rules))
+            names = await child.during(child.call(child.service.collect, slot, self.rules))
+            self._pool.note_info_names(names or ())  # a call that was interrupted gives None
             self._give_back()
 
     async def retire(self) -> None:

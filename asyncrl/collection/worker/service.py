@@ -15,6 +15,7 @@ from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.plain import PlainDriver
 from asyncrl.envs.drivers.vector import VectorDriver
+from asyncrl.envs.infos import take_names
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.messages import Answers, EnvCall, EnvProbe, EnvRules, EnvWarning, StepTiming
 from asyncrl.envs.notices import forward_warnings
@@ -91,18 +92,20 @@ class Worker(EnvService):
             self._driver.attach(self._writer, self._actor, lockstep=job.lockstep)
         gc.freeze()  # torch is here to stay, and every full collection would search it again
 
-    def collect(self, slot: Slot, rules: EnvRules) -> None:
+    def collect(self, slot: Slot, rules: EnvRules) -> set[str]:
+        """Returns any names that it has found in the envs' infos."""
         assert self._driver is not None
         self._driver.rules = rules
         if isinstance(self._driver, AgentsDriver):
             self._driver.fill(slot.columns, slot.version)
-            return
+            return take_names()
         self._actor.pin(slot.version)
         self._writer.take_slot(slot.columns)
         try:
             self._driver.fill()
         finally:
             self._writer.take_slot(())
+        return take_names()
 
     def call(self, call: EnvCall, rules: EnvRules) -> Answers:
         assert self._driver is not None

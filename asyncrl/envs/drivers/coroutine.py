@@ -7,10 +7,9 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
-import cloudpickle
 import numpy as np
 
-from asyncrl.envs.calls import make_call
+from asyncrl.envs.calls import make_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.drivers.env_task import TICK_S, EnvTask, cancel_and_close, watch_deadlines
@@ -75,7 +74,7 @@ class CoroutineDriver(Driver):
             deadline = self.rules.deadline(Phase.CALL)
             try:
                 async with asyncio.timeout(deadline.seconds) as timeout:
-                    answers[task.index] = cloudpickle.dumps(await task.call_beside(make_call, call, env.env))
+                    answers[task.index] = packed(await task.call_beside(make_call, call, env.env))
             except Exception as error:
                 action, advice = deadline.missed()
                 fault = Fault("hang", action, advice=advice) if timeout.expired() else fault_from(error)

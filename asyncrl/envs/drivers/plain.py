@@ -6,10 +6,9 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from asyncrl.envs.calls import make_call
+from asyncrl.envs.calls import make_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.layers import is_gymnasiums_own
@@ -123,9 +122,7 @@ class PlainDriver(Driver):
         for env in (env for position, env in self._envs.items() if self._up[position]):
             self._note_call(env.indices, call)
             try:
-                answers[env.index] = cloudpickle.dumps(
-                    self._local.call(Phase.CALL, env.index, make_call, call, env.env)
-                )
+                answers[env.index] = packed(self._local.call(Phase.CALL, env.index, make_call, call, env.env))
             except Exception as error:
                 answers[env.index] = fault_from(error, self._heartbeat.read())
         return answers

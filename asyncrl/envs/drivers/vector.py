@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NoReturn
 
-import cloudpickle
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from asyncrl.envs.calls import make_vector_call
+from asyncrl.envs.calls import make_vector_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.infos import InfoReader
@@ -168,7 +167,7 @@ class VectorDriver(Driver):
             self._note_call(envs, call)
             try:
                 results = self._local.call(Phase.CALL, -1, make_vector_call, call, vector.env, len(envs))
-                answers |= zip(envs, map(cloudpickle.dumps, results), strict=True)
+                answers |= zip(envs, map(packed, results), strict=True)
             except Exception as error:
                 answers |= dict.fromkeys(envs, fault_from(error, self._heartbeat.read()))
         return answers

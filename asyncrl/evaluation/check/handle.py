@@ -74,8 +74,6 @@ def suggest_settings(config: Config, findings: Findings, cores: int) -> dict[str
     if findings.memory_growth_mb > _LEAK_MB:
         envs_each = math.ceil(config.env.count / placement.workers)
         settings["workers.max_memory_mb"] = math.ceil(500 + 2 * envs_each * findings.memory_mb)
-    if not findings.episodes and not findings.has_time_limit:
-        settings["env.max_episode_steps"] = 1000
     return settings
 
 
@@ -83,7 +81,11 @@ def notes(findings: Findings) -> list[str]:
     """What is no fault, but is worth a look."""
     found = [f"{name} leaves the bounds of its space; training accepts that." for name in findings.outside_bounds]
     if not findings.episodes and not findings.has_time_limit:
-        found.append(f"No episode ended in {findings.steps:,} steps. Returns are reported only for those that end.")
+        # A limit is not among the suggested settings: it would change the task of an env whose episodes are just long.
+        found.append(
+            f"No episode ended in {findings.steps:,} steps. If none ever does, set env.max_episode_steps, as returns "
+            "are reported only for those that end."
+        )
     if findings.constant_reward == 0:
         found.append("Every reward was 0, so learning starts only once exploration finds another.")
     if findings.memory_growth_mb > _LEAK_MB:
