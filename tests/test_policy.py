@@ -77,11 +77,6 @@ def test_a_batch_in_either_form_gets_the_actions_of_its_rows(policy_for, observa
 def test_a_batch_obeys_its_masks_and_names_a_bad_row(policy_for):
     policy, listed = policy_for(BOX, THREE, mask="info"), samples(BOX, 3)
     assert policy.act_batch(listed, np.eye(3), sample=True).tolist() == [1, 2, 3]
-    need("pandas")
-    import pandas as pd
-
-    masks = pd.DataFrame(np.eye(3)[[1, 2, 0]], index=[2, 1, 0])
-    assert policy.act_batch(pd.DataFrame(listed), masks).tolist() == [2, 3, 1]
     with pytest.raises(ValueError, match="pass masks="):
         policy.act_batch(np.array(listed))
     with pytest.raises(ValueError, match="3 observations and 2 masks"):
@@ -93,6 +88,14 @@ def test_a_batch_obeys_its_masks_and_names_a_bad_row(policy_for):
     policy = policy_for(spaces.Dict(action_mask=spaces.MultiBinary(3)), THREE, mask="observation")
     assert policy.act_batch({"action_mask": np.eye(3)}).tolist() == [1, 2, 3]
     assert policy.act_batch([{"action_mask": [0, 1, 0]}]).tolist() == [2]
+
+
+def test_a_batch_from_pandas_is_read_row_by_row(policy_for):
+    need("pandas")
+    import pandas as pd
+
+    masks = pd.DataFrame(np.eye(3)[[1, 2, 0]], index=[2, 1, 0])
+    assert policy_for(BOX, THREE, mask="info").act_batch(pd.DataFrame(samples(BOX, 3)), masks).tolist() == [2, 3, 1]
 
 
 def test_each_row_of_a_batch_has_a_memory_of_its_own(policy_for):

@@ -14,6 +14,8 @@ from tests.driving import collect, local
 from tests.envs import Plain
 from tests.harness import QUICK, need
 
+PAIR = spaces.Tuple([spaces.Discrete(2)] * 2)
+
 
 def failure(source, **settings):
     """The fault of the first env's first step."""
@@ -35,6 +37,25 @@ def make_env():
     return Plain()
 
 
+class Bare(gymnasium.Env):
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, False, False, {}
+
+
+def changed(**members):
+    return type("Mine", (Bare,), members)
+
+
+def step_and_set_a_mask(self, action):
+    self.action_masks = [1, 0]
+    return Bare.step(self, action)
+
+
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
@@ -49,11 +70,33 @@ def make_env():
         (type("Mute", (Plain,), {"reset": lambda self, seed: None}), "reset() returned None"),
         (lambda: wrappers.TransformReward(Plain(), lambda reward: [reward, 0]), "in a RewardWrapper"),
         (type("Deaf", (Plain,), {"step": lambda self: None}), "step() must take one argument"),
+        (changed(reset=lambda self, seed, options: None), "seed=None, options=None"),
+        (changed(action_masks=lambda self, state: None), "action_masks() must take no argument"),
+        (changed(action_space=spaces.Discrete), "which is no space"),
+        (changed(observation_space={"a": spaces.Discrete(2)}), "which is no space"),
+        (changed(action_space=property(lambda self: self.typo)), "has no attribute 'typo'"),
+        (changed(step=step_and_set_a_mask), "Set it in reset() as well"),
+        (changed(observation_space=PAIR, reset=lambda self, seed: ((0, 1, 0), {})), "has 3 items, expected 2"),
     ],
 )
 def test_a_target_is_named_for_what_it_is(source, expected):
     report = failure(source).report()
     assert expected in report and "old gym" not in report
+
+
+class Porting(gymnasium.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(), {}
+
+    def step(self, action):
+        return self.env.step(action, 0.1)
+
+
+def test_an_env_need_only_fit_the_wrapper_around_it():
+    odd = changed(reset=lambda self: 0, step=lambda self, action, seconds: Bare.step(self, action))
+    strict = changed(reset=lambda self, seed, options: (0, {}))
+    for source in (lambda: Porting(odd()), lambda: wrappers.TimeLimit(strict(), 5)):
+        assert collect(local(source), 1, 8).rewards.sum() == 8
 
 
 def test_a_stable_baselines3_vector_is_named_with_env_vector_too():

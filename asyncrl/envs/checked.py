@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.envs.build import Built
 from asyncrl.envs.describe import describe_env
 from asyncrl.envs.infos import InfoReader
-from asyncrl.envs.interface import OLD_API
+from asyncrl.envs.interface import OLD_API, check_mask_method
 from asyncrl.envs.layers import definition, innermost, mask_reader
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.shaping import LIFE_LOST, Shaping
@@ -23,6 +23,8 @@ from asyncrl.rollout.data import Array
 
 _SCALARS = (float, int, np.floating, np.integer)
 _PAIRS = (tuple, list)
+#: For this many steps, a new env is watched for an `action_masks` attribute that its first reset did not set.
+_WATCHED_STEPS = 20
 
 
 class CheckedEnv:
@@ -36,8 +38,6 @@ class CheckedEnv:
         self.steps = 0
         self.total_reward = 0.0
         self._infos = InfoReader(built.info_keys, built.info_sums)
-        #: Whether a step needs `_follow_up`. It is one test, as most envs need none of that.
-        self._follows_up = bool(built.info_sums)
         self._shaping: Shaping | None = None
         #: The last step was terminated for the agent only. The env is not to be reset, and its episode goes on.
         self.goes_on = False
@@ -45,6 +45,11 @@ class CheckedEnv:
         self.observations = Observations(self.spaces)
         self._write, self._mask_source = self.observations.write, self.spaces.mask
         self._mask_method = mask_reader(self.env) if self._mask_source == "method" else None
+        if self._mask_method:
+            check_mask_method(self.env, self._mask_method)
+        self._steps_to_watch = _WATCHED_STEPS if not spaces and self.spaces.choices and not self._mask_source else 0
+        #: Whether a step needs `_follow_up`. It is one test, as most envs need none of that.
+        self._follows_up = bool(built.info_sums or self._steps_to_watch)
 
     def use_shaping(self) -> None:
         """Have `accept_step` say what the agent is to see. The caller must then heed `goes_on`."""
@@ -124,7 +129,12 @@ class CheckedEnv:
         return BadData(f"{moment}, {problem}", definition(self.env, *methods))
 
     def _follow_up(self, reward: float, terminated: bool, truncated: bool) -> tuple[float, bool, bool]:
-        """Add to the sums of `info`, and shape what the agent sees."""
+        """Look for a late mask, add to the sums of `info`, and shape what the agent sees."""
+        if self._steps_to_watch:
+            if mask_reader(self.env):
+                self.refuse("the env has action_masks, but had none after reset(). Set it in reset() as well")
+            self._steps_to_watch -= 1
+            self._follows_up = bool(self._steps_to_watch or self.built.info_sums or self._shaping)
         if self.built.info_sums:
             self._infos.add(self.info)
         if (shaping := self._shaping) is None:

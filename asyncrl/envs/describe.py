@@ -65,6 +65,11 @@ def describe(space: Any, name: str, edition: int = EDITION) -> Description:
         if edition == 1:
             return {**codes, "shape": [text.FEWEST_TOKENS]}
         return {**codes, "shape": [text.tokens_for(getattr(space, "max_length", None))], "with_signs": True}
+    if space is None or callable(space) or isinstance(space, dict | list | tuple | int):
+        raise ConfigError(
+            f"The env's {name} space is {space!r}, which is no space. In the constructor, set it to one from "
+            "gymnasium.spaces, such as Discrete(4), Box(0, 1, (3,)) or Dict({...})."
+        )
     raise ConfigError(
         f"The env's {name} space is {space!r}, which asyncrl cannot use. Turn it into Box, Discrete, MultiDiscrete "
         "or MultiBinary, or a Dict or Tuple of these, with a wrapper in env.wrappers (pad what varies in length)."

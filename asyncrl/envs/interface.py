@@ -59,14 +59,38 @@ def check_interface(env: Any) -> None:
     refuse_other_kinds(env)
     if isinstance(env, VectorEnv):
         raise ConfigError("The env is a vector env. Set env.vector=true, or name a single env.")
-    missing = [name for name in ("observation_space", "action_space", "reset", "step") if not hasattr(env, name)]
+    missing = [name for name in ("observation_space", "action_space", "reset", "step") if not _defines(env, name)]
     if missing:
         raise ConfigError(f"The env is a {type(env).__name__}, which has no {', '.join(missing)}.")
-    for layer in layers(env):
-        if not _fits(layer.reset, seed=0):
-            raise BadData(f"reset() takes no seed. {OLD_API}", definition(layer, "reset"))
+    for layer in _reached(env, "reset"):
+        # Gymnasium's wrappers pass `options` on, even if they were given none.
+        if not _fits(layer.reset, seed=0) and (layer is env or not _fits(layer.reset, seed=0, options=None)):
+            problem = f"takes no seed. {OLD_API}"
+            if accepts(layer.reset, "seed"):
+                problem = "needs more than a seed. Write `def reset(self, *, seed=None, options=None)`."
+            raise BadData(f"reset() {problem}", definition(layer, "reset"))
+    for layer in _reached(env, "step"):
         if not _fits(layer.step, 0):
             raise BadData("step() must take one argument, the action.", definition(layer, "step"))
+
+
+def check_mask_method(env: Any, method: Callable[..., Any]) -> None:
+    if not _fits(method):
+        raise BadData("action_masks() must take no argument.", definition(env, "action_masks"))
+
+
+def _defines(env: Any, name: str) -> bool:
+    if isinstance(inspect.getattr_static(env, name, None), property) and not isinstance(env, gymnasium.Wrapper):
+        getattr(env, name)  # `hasattr` would hide an AttributeError in the user's own code
+    return hasattr(env, name)
+
+
+def _reached(env: Any, method: str) -> Iterator[Any]:
+    """The layers that get our arguments. A wrapper that is not Gymnasium's may pass others to the env inside it."""
+    for layer in layers(env):
+        yield layer
+        if not str(getattr(getattr(layer, method), "__module__", "")).startswith("gymnasium."):
+            return
 
 
 def wrap(env: Any, wrapper: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import reprlib
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from asyncrl.envs import text
-from asyncrl.envs.spaces import Leaf, Spaces
+from asyncrl.envs.spaces import Description, Leaf, Spaces
 from asyncrl.envs.values import as_numbers, as_shaped
 from asyncrl.errors import BadData
 from asyncrl.rollout.data import Array
@@ -31,10 +33,13 @@ class Observations:
         self._group_starts = np.cumsum([0, *spaces.choices[:-1]])
         writers = [_writer(leaf, k) for k, leaf in enumerate(leaves)]
         self._writers = list(zip(leaves, writers, strict=True))
+        self._tuples = tuples = list(_tuples(spaces.observation.description, ()))
 
         def write_tree(obs: Any, rows: list[Array], i: int) -> None:
             for leaf, write in zip(leaves, writers, strict=True):
                 write(_descend(obs, leaf), rows, i)
+            if tuples:
+                _refuse_extra_items(obs, tuples)
 
         self.write: Write = write_tree if "items" in spaces.observation.description else writers[0]
 
@@ -115,6 +120,23 @@ class Observations:
                     continue
             for i, value in enumerate(values):
                 write(value, rows, i)
+        _refuse_extra_items(batch, self._tuples)
+
+
+def _tuples(node: Description, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], int]]:
+    """The path and the length of each Tuple that has items."""
+    if node["kind"] == "Tuple" and node["items"]:
+        yield path, len(node["items"])
+    for key, child in node.get("items", ()):
+        yield from _tuples(child, (*path, key))
+
+
+def _refuse_extra_items(obs: Any, tuples: list[tuple[tuple[Any, ...], int]]) -> None:
+    """An extra key is known by its name, but any item of a tuple could be the extra one."""
+    for path, length in tuples:
+        if isinstance(found := reduce(getitem, path, obs), Sized) and len(found) > length:
+            name = "observation" + "".join(f"[{key!r}]" for key in path)
+            raise BadData(f"{name} has {len(found)} items, expected {length}")
 
 
 def _writer(leaf: Leaf, k: int) -> Write:

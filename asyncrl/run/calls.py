@@ -41,9 +41,7 @@ class Calls:
         if not isinstance(name, str):
             raise ConfigError(f"Name the env's method or attribute with a string, and not {reprlib.repr(name)}.")
         if kind == "call" and name in _WORKERS_OWN:
-            raise ConfigError(
-                f"Only its worker may call an env's {name}(). Have step() truncate the episode."
-            )
+            raise ConfigError(f"Only its worker may call an env's {name}(). Have step() truncate the episode.")
         try:
             call = EnvCall(kind, name, cloudpickle.dumps((args, kwargs)), remember)
         except Exception as error:
