@@ -1,5 +1,7 @@
 """The rollout writer and the judgement of faults, under any order of events."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -96,6 +98,15 @@ def test_an_env_that_worked_is_down_and_one_that_never_did_is_a_bug():
     assert health.outage(1001) is None and health.failures_in_a_row(range(1)) == 0
     verdicts = [record(health, 2 * now, fault(1, detail=str(now))) for now in range(3)]
     assert verdicts[:2] == [None, None] and verdicts[2].first_cause.detail == "0"
+
+
+def test_after_a_crash_the_first_exception_is_the_cause_of_an_outage():
+    health = EnvHealth(1)
+    health.steps[0] = 5
+    record(health, 0, replace(fault(0, 6, "crash"), kind="crash"))
+    for now in (1, 2):
+        record(health, now, fault(0, detail=str(now)))
+    assert (health.outage(3).since_s, health.outage(3).cause.detail) == (3, "1")
 
 
 @pytest.mark.parametrize(("episodes", "further", "is_bug"), [(0, False, True), (1, False, False), (0, True, False)])

@@ -33,7 +33,7 @@ def test_an_env_that_keeps_failing_ends_the_run_with_the_first_cause(cli):
     run.training()
     order(cli.folder, "step segfault always")
     first = run.event("fault")
-    order(cli.folder, "build raise always")
+    order(cli.folder, "build segfault always")
     error = run.end(1).summary["error"]
     assert error["message"] == first["message"] and "stayed down" in error["outcome"]
     assert error["report"] in run.stderr and error["report"] == run.events("failed")[0]["report"]
