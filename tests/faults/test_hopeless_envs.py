@@ -11,6 +11,7 @@ from tests.harness import QUICK, env
 OLD = "import gymnasium\nclass Old(gymnasium.Env):\n observation_space = action_space = gymnasium.spaces.Discrete(2)\n"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("source", "words", "expected"),
     [
@@ -28,6 +29,7 @@ def test_an_env_that_cannot_start_fails_with_its_error_once(cli, source, words, 
     assert "mine.py:" in run.summary["error"]["where"]
 
 
+@pytest.mark.slow
 def test_an_env_that_keeps_failing_ends_the_run_with_the_first_cause(cli):
     run = cli.start(*CENTRAL, "algo.max_policy_lag=0", "workers.outage_timeout_s=2")
     run.training()
@@ -59,6 +61,7 @@ def test_run_failed_holds_the_same_report(tmp_path):
     assert "raise RuntimeError" in source_line(caught.value.fault.where)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("misdeed", "expected"), [("raise", "RuntimeError"), ("segfault", "SIGSEGV"), ("native", "timed out")]
 )
@@ -70,6 +73,7 @@ def test_a_fault_in_close_is_reported_and_spoils_nothing(cli, misdeed, expected)
     assert run.summary["state"] == "finished" and (cli.folder / "closed-order-1").exists()
 
 
+@pytest.mark.slow
 def test_never_more_envs_than_asked_for_and_too_few_licences_are_explained(cli):
     words = (env("Licensed"), *QUICK, "env.kwargs.licences=3")
     run = cli.start(*words, "env.count=3", "workers.count=3", "env.kwargs.alone=true", "workers.inference=central")
@@ -83,11 +87,13 @@ def test_never_more_envs_than_asked_for_and_too_few_licences_are_explained(cli):
     assert "no licence is free" in error["message"] and "Only 3 of 4 envs started" in error["advice"]
 
 
+@pytest.mark.slow
 def test_an_env_may_run_its_own_loop_precede_torch_and_rely_on_atexit(cli):
     run = cli.run(env("Particular"), *QUICK, "total_steps=128", "workers.count=1", "workers.inference=local")
     assert run.summary["restarts"] == 0 and len((cli.folder / "diary-0").read_text()) >= 64
 
 
+@pytest.mark.slow
 def test_a_slow_env_is_left_alone(cli):
     order(cli.folder, "reset dawdle")
     run = cli.start(*FAULTY, "workers.step_timeout_s=5", "learner.timeout_s=3")
@@ -102,8 +108,8 @@ def test_a_password_stays_out_of_every_file(cli, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "hunter2hunter2")
     (cli.folder / "mine.py").write_text("def make(dsn):\n print(dsn)\n raise ValueError(dsn)\n")
     run = cli.run("mine.py:make", "env.kwargs.dsn=password=${env:DB_PASSWORD}", "workers.max_restarts=0", code=1)
-    texts = [run.stderr, *(path.read_text() for path in run.dir.rglob("*") if path.is_file())]
-    assert "password=${env:DB_PASSWORD}" in run.stderr and not any("hunter2" in text for text in texts)
+    written = [run.stderr.encode(), *(path.read_bytes() for path in run.dir.rglob("*") if path.is_file())]
+    assert "password=${env:DB_PASSWORD}" in run.stderr and not any(b"hunter2" in data for data in written)
 
 
 @pytest.mark.slow
