@@ -26,6 +26,13 @@ def pytest_configure(config):
         compileall.compile_dir(ROOT / "asyncrl", quiet=2)
 
 
+def pytest_collection_modifyitems(items):
+    first_cases = {}
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and first_cases.setdefault(item.function, item) is not item:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (os.environ.get("CI") or item.config.getoption("--slow")):
         pytest.skip("slow; pass --slow")

@@ -43,6 +43,7 @@ def probe_values(folder):
     return model(Inputs(prepared))[1].tolist()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("algo", "steps"),
     [

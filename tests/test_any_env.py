@@ -17,6 +17,7 @@ from tests.test_algorithms import build
 AUDITED = env("Audited", "algorithms")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("memory", "inference"), [("lstm", "local"), ("gru", "central")])
 def test_the_learner_replays_the_actors_memory_exactly(tmp_path, memory, inference):
     """With no lag, any slip in the state across rollouts or episode ends would show as a ratio other than 1."""
@@ -44,6 +45,7 @@ def test_memory_and_masks_work_together_in_training_evaluation_and_use():
         policy.act(obs)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("source", ["observation", "method"])
 def test_masks_are_found_wherever_the_env_keeps_them(source):
     settings = {"env": {"kwargs": {"source": source}, "count": 4}, "workers": {"max_restarts": 0}}

@@ -52,6 +52,7 @@ async def test_a_run_is_steered_from_the_hosts_loop(descriptors):
     assert (descriptors(), threading.active_count(), asyncio.all_tasks()) == (open_files, threads, tasks)
 
 
+@pytest.mark.slow
 async def test_cancelling_checkpoints_and_reaps():
     updated = asyncio.Future()
 
@@ -77,6 +78,7 @@ async def test_a_failure_that_nobody_looked_at_is_raised():
                 await asyncio.sleep(0.05)
 
 
+@pytest.mark.slow
 async def test_train_works_inside_a_running_loop_on_an_id_registered_here():
     class Local(Plain):
         pass
@@ -126,6 +128,7 @@ def test_targets_that_cannot_work_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_only_workers_load_the_envs_code(tmp_path, monkeypatch):
     (tmp_path / "fussy.py").write_text(
         "import os, sys, gymnasium\n"
@@ -146,6 +149,7 @@ async def test_a_deadline_can_be_changed_while_the_run_starts():
             await run.wait()
 
 
+@pytest.mark.slow
 def test_a_policy_acts_alike_from_threads_in_a_copy_and_under_the_callers_torch_settings():
     asyncrl.train(env("Mixed"), dir="run", total_steps=32, **SMALL)
     policy, game = asyncrl.load_policy("run"), Mixed()

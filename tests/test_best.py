@@ -23,6 +23,7 @@ async def test_a_run_that_collapses_keeps_its_best_and_its_requested_checkpoint(
     assert asyncrl.load_policy("run", best=True, trust_code=True).act(0) == 1
 
 
+@pytest.mark.slow
 def test_the_time_limit_ends_with_an_evaluation_and_skipped_ones_are_reported(cli):
     words = ("eval={every_steps: 32, episodes: 1}", "env.kwargs={delay_s: 0.002, eval_delay_s: 0.5}")
     run = cli.start(env("Lever", "keeping"), *QUICK, *words)

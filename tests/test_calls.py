@@ -91,6 +91,7 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["wrapped", "Awaited", "vector"])
 async def test_what_was_set_holds_in_every_later_episode(tmp_path, kind):
     settings = {
@@ -161,6 +162,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 async def test_a_call_in_an_outage_is_kept_for_later_and_one_that_stops_a_resume_is_named(tmp_path):
     (tmp_path / "level").write_text("7")
     async with asyncrl.start(env("Fragile", "test_calls"), dir="run", total_steps=10**9, **SMALL) as run:
@@ -176,6 +178,7 @@ async def test_a_call_in_an_outage_is_kept_for_later_and_one_that_stops_a_resume
         await asyncrl.train(dir="run", resume=True)
 
 
+@pytest.mark.slow
 async def test_a_crash_after_a_call_with_large_arguments_can_be_reproduced(cli):
     async with asyncrl.start(env("Fragile", "test_calls"), dir=cli.folder / "run", total_steps=10**9, **SMALL) as run:
         await until(lambda: run.status()["steps"])

@@ -21,6 +21,7 @@ def test_findings_follow_the_env(cli):
     assert cli.json("check", env("Counting", "counting"))["seeding"] == "differs"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "expected"),
     [

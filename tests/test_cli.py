@@ -106,6 +106,7 @@ def test_the_quick_commands_load_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saved_starts_over_and_a_file_imports_its_own_neighbours(cli):
     (cli.folder / "sub").mkdir()
     (cli.folder / "helper.py").write_text("raise ImportError('the wrong one')")

@@ -75,6 +75,7 @@ def test_a_long_run_goes_on_when_its_compiler_fails(cli, tmp_path):
     assert not list((tmp_path / "cache/asyncrl").iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_while_it_compiles_leaves_no_files(cli, tmp_path):
     need(program="g++")
     run = cli.start("CartPole-v1", "algo.minibatch_size=16", "total_steps=1e9")

@@ -37,6 +37,7 @@ def raises_again(stored, whole_life):
     return False
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "words",
     [
@@ -58,6 +59,7 @@ def test_a_hundred_faults_all_recur_with_the_same_history(cli, words):
     assert "is not among" in cli("reproduce", "run", 9999, code=2).stderr
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("how", "expected"),
     [("segfault", "SIGSEGV"), ("hang", "timed out after 1 s"), ("nan", "is NaN"), ("reset", "env.reset()")],
@@ -72,6 +74,7 @@ def test_every_kind_of_fault_recurs_and_the_debugger_stops_in_the_users_frame(cl
     assert "fated.py" in shown and f"('at', {0 if how == 'reset' else error['step'] - 1})" in shown
 
 
+@pytest.mark.slow
 def test_faults_of_evaluation_and_check_are_kept_too(cli):
     cli.run("fated.py:Fated", *SMALL, "total_steps=64", "env.kwargs.one_in=null")
     assert "holds no fault" in cli("reproduce", "run", code=2).stderr
@@ -81,6 +84,7 @@ def test_faults_of_evaluation_and_check_are_kept_too(cli):
     assert cli("reproduce", "checked", code=1).stdout.partition("history")[2].split()[0] in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noisy", "where"), [(False, "of its episode, which succeeded"), (True, "in its observation after")]
 )

@@ -54,6 +54,7 @@ def test_everything_continues(cli, folder):
     assert "already reached total_steps" in again.stderr
 
 
+@pytest.mark.slow
 def test_scores_of_another_env_do_not_count_and_every_change_is_listed(cli, folder):
     run = cli.run("--resume", "total_steps=704", "env.kwargs.reward=0.5", "stop_at_return=9")
     assert (run.summary["reason"], run.summary["return_mean"]) == ("total_steps", 5)
@@ -64,6 +65,7 @@ def test_scores_of_another_env_do_not_count_and_every_change_is_listed(cli, fold
     assert "reward: 0.5" not in checkpoints.read(folder / "checkpoints/best-before-step-640.ckpt").meta["config"]
 
 
+@pytest.mark.slow
 def test_with_only_the_best_left_the_run_goes_on_from_it(cli, folder):
     for path in checkpoints.listing(folder / "checkpoints"):
         path.unlink()
@@ -106,6 +108,7 @@ def test_a_newer_format_is_not_taken_for_damage(folder, monkeypatch):
         asyncrl.train(dir=folder, resume=True)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("change", "expected"),
     [

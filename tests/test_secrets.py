@@ -15,6 +15,7 @@ from tests.harness import QUICK, env
 from tests.test_cli import contents
 
 
+@pytest.mark.slow
 def test_only_the_owners_config_file_holds_a_secret_and_the_run_still_goes_on(cli, monkeypatch):
     monkeypatch.setenv("DSN", "host=db password=hunter2hunter")
     kwargs = "env.kwargs={dsn: '${env:DSN}', url: 'postgres://me:literal%21pw@db/prices', api_key: key-12345}"

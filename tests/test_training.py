@@ -32,6 +32,7 @@ def test_box_actions_are_learned_whatever_the_scales():
     assert asyncrl.evaluate("run", episodes=50)["return_mean"] > -5  # the middle action would miss by 25
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("workers", "lag"),
     [
@@ -57,6 +58,7 @@ def test_no_step_is_lost_repeated_or_misaligned(tmp_path, workers, lag):
         assert max(row["policy_lag_max"] for row in rows) > 0, "collection never overlapped learning"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("memory", ["none", "lstm"])
 def test_truncation_bootstraps_from_the_final_observation(memory):
     algo = {"gamma": 0.5, "normalize_rewards": False, "rollout_steps": 16, "lr": 3e-3}

@@ -7,6 +7,7 @@ from tests.counting import episode_length
 from tests.harness import env, read_lines
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_only_real_transitions_are_stored(tmp_path, mode):
     algo = {"name": env("Audited", "algorithms"), "rollout_steps": 7, "epochs": 1}

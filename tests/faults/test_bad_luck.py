@@ -9,6 +9,7 @@ AUDITED = (f"algo.name={env('Audited', 'algorithms')}", "algo.epochs=1")
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
+@pytest.mark.slow_after_first
 @each_kind
 @pytest.mark.parametrize(
     ("how", "one_in", "inference"), [("raise", 100, "local"), ("segfault", 1000, "central")], ids=["raise", "segfault"]
@@ -30,6 +31,7 @@ def test_the_steps_before_a_fault_are_learned_from_and_never_joined_across_it(cl
         assert len({event["pid"] for event in run.events("fault")}) <= 3, "an exception costs no process"
 
 
+@pytest.mark.slow_after_first
 @each_kind
 def test_an_outage_is_waited_for_and_explained_until_its_deadline(cli, kind):
     words = (
@@ -55,6 +57,7 @@ def test_an_outage_is_waited_for_and_explained_until_its_deadline(cli, kind):
     assert "outage_timeout_s" in summary["error"]["advice"] and summary["checkpoint"]["steps"] == summary["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "coroutine"])
 def test_the_envs_that_work_keep_training_and_keep_their_process(cli, kind):
     words = (
@@ -72,6 +75,7 @@ def test_the_envs_that_work_keep_training_and_keep_their_process(cli, kind):
     assert run.stop().metrics[-1]["unseen"] == 0
 
 
+@pytest.mark.slow
 def test_an_env_that_keeps_crashing_gets_a_worker_to_itself(cli):
     words = ("env.kwargs={down: down, down_envs: [1], how: segfault-when-down}", "env.count=3", "algo.rollout_steps=16")
     run = cli.start(*KINDS["plain"], *AUDITED, *words, "total_steps=1e9")
@@ -84,6 +88,7 @@ def test_an_env_that_keeps_crashing_gets_a_worker_to_itself(cli):
     run.until(lambda status: status["outage"] is None)
 
 
+@pytest.mark.slow
 def test_slow_failed_rebuilds_leave_time_for_the_envs_that_work(cli):
     words = ("env.kwargs={down: down, down_envs: [0, 1], refusal_s: 0.5}", "workers={count: 1, restart_backoff_s: 0.1}")
     run = cli.start(*KINDS["plain"], *AUDITED, *words, "env.count=3", "algo.rollout_steps=16", "total_steps=1e9")
@@ -107,6 +112,7 @@ def make(env_index):
 """
 
 
+@pytest.mark.slow
 def test_slow_bad_luck_at_launch_is_no_bug_if_another_env_started(cli):
     (cli.folder / "launching.py").write_text(LAUNCHING)
     assert cli.run("launching.py:make", *QUICK, "total_steps=32").summary["restarts"] == 4
@@ -128,6 +134,7 @@ def test_a_vector_that_could_never_finish_a_step_is_split(cli):
     assert run.summary["episodes"] > 3000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_lockstep_batches_also_outlive_faults(cli, kind):
     words = ("env.kwargs.one_in=50", "deterministic=true", "env.count=3", "workers.count=1", "algo.rollout_steps=8")
@@ -151,6 +158,7 @@ class Wall(gymnasium.Wrapper):
 """
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("at", "why"), [(1, "never taken a step"), (7, "at step 7 of"), (60, "at step 60 of")])
 def test_an_env_that_raises_in_every_episode_is_a_bug(cli, at, why):
     (cli.folder / "wall.py").write_text(WALL)
@@ -160,12 +168,14 @@ def test_an_env_that_raises_in_every_episode_is_a_bug(cli, at, why):
     assert why in error["outcome"] and error["step"] == at and run.summary["steps"] < 400
 
 
+@pytest.mark.slow
 def test_one_mistake_that_cuts_every_episode_at_varying_steps_is_a_bug(cli):
     (cli.folder / "wall.py").write_text(WALL)
     error = cli.run("wall.py:Wall", *QUICK, "env.kwargs.at=null", "total_steps=1e6", code=1).summary["error"]
     assert "past the end of the data" in error["message"] and "none has finished" in error["outcome"]
 
 
+@pytest.mark.slow
 def test_faults_that_cut_most_episodes_are_said_to(cli):
     run = cli.run(*KINDS["plain"], *QUICK, "env.kwargs={game: Pendulum-v1, one_in: 40}", "total_steps=3200")
     assert run.stderr.count("loses most of its episodes") == 1

@@ -7,6 +7,7 @@ from tests.faulty import order
 from tests.harness import alive, env
 
 
+@pytest.mark.slow
 def test_an_env_that_keeps_failing_ends_the_run(cli):
     order(cli.folder, "build raise always", env=3)
     error = cli.run(*AWAITED, "env.count=8", code=1).summary["error"]
@@ -26,6 +27,7 @@ def test_a_simulator_that_close_did_not_end_costs_the_worker(cli):
     run.stop()
 
 
+@pytest.mark.slow
 def test_the_stall_watchdog_sees_through_a_turning_loop(cli):
     run = cli.start(*AWAITED, "env.count=1", "stall_timeout_s=3")
     run.training()

@@ -32,6 +32,7 @@ def hang_env(run, misdeed="native"):
     run.wait_for(lambda: not (run.dir.parent / "order-0").exists())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("number", "everyone"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
 def test_a_signal_checkpoints_and_exits_also_with_a_worker_hung(cli, number, everyone):
     run = cli.start(*CENTRAL)
@@ -52,6 +53,7 @@ def test_a_signal_during_start_up_is_as_clean(cli, moment):
     assert run.summary["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_with_the_learner_hung_the_loss_is_stated(cli):
     run = cli.start(*CENTRAL, "checkpoint.every_s=2")
     saved = run.event("checkpoint")
@@ -64,6 +66,7 @@ def test_with_the_learner_hung_the_loss_is_stated(cli):
     assert f"from step {kept:,}, so {run.summary['steps'] - kept:,} steps were lost" in run.summary["error"]["report"]
 
 
+@pytest.mark.slow
 def test_a_stop_during_a_long_gradient_step_saves_the_state_before_it(cli):
     run = cli.start(*CENTRAL)
     run.training()
@@ -75,6 +78,7 @@ def test_a_stop_during_a_long_gradient_step_saves_the_state_before_it(cli):
     assert read_tensors(saved)["optimizer.steps"] == summary["updates"] and summary["error"] is None
 
 
+@pytest.mark.slow
 def test_a_stop_while_the_learner_is_replaced_fails_with_the_loss(cli):
     run = cli.start(*CENTRAL)
     run.kill(first := run.training()["learner"]["pid"])
@@ -96,6 +100,7 @@ def test_a_stop_waits_for_a_slow_disk(cli):
     assert run.summary["checkpoint"]["steps"] == run.summary["steps"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once(cli):
     run = cli.start(*CENTRAL)
     run.kill(run.training()["learner"]["pid"], signal.SIGSTOP)
@@ -140,6 +145,7 @@ def test_stacks_and_the_stall_watchdog_say_who_waits_on_whom(cli):
     assert "not live" in cli("stacks", "run", code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_blocked_terminal_stops_nothing(cli):
     read, write = os.pipe()
     os.set_blocking(write, False)
@@ -153,6 +159,7 @@ def test_a_blocked_terminal_stops_nothing(cli):
     assert run.summary["steps"] == 128
 
 
+@pytest.mark.slow
 def test_an_interrupted_train_call_checkpoints(tmp_path):
     # A background job starts with SIGINT ignored.
     code = "import asyncrl, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "

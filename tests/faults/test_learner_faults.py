@@ -11,6 +11,7 @@ from tests.faults.common import CENTRAL, FAULTY, source_line
 from tests.harness import QUICK, env, read_lines
 
 
+@pytest.mark.slow
 def test_a_learner_frozen_at_its_first_update_is_shown_and_replaced(cli):
     """Story S2."""
     (cli.folder / "learner-hang").touch()
@@ -66,6 +67,7 @@ def test_a_non_finite_update_is_undone_and_a_run_of_them_is_fatal(cli):
     assert all(torch.isfinite(tensor).all() for tensor in read_tensors(checkpoint).values())
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_ends_the_run_once_and_saves_it(cli):
     run = cli.start(*FAULTY)
     run.training()
@@ -75,6 +77,7 @@ def test_running_out_of_memory_ends_the_run_once_and_saves_it(cli):
     assert summary["restarts"] == 0 and summary["checkpoint"]["steps"] == summary["steps"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("failing", ["self.training", "torch.is_inference_mode_enabled()"], ids=["learning", "acting"])
 def test_an_error_in_the_users_model_is_the_only_error(cli, failing):
     """Story S5."""
@@ -93,6 +96,7 @@ def test_an_error_in_the_users_model_is_the_only_error(cli, failing):
     assert not run.events("fault") and bool(run.events("started")) == (failing != "self.training")
 
 
+@pytest.mark.slow
 def test_a_nan_from_the_model_never_reaches_the_env(cli):
     (cli.folder / "net.py").write_text(
         "import torch\nclass Net(torch.nn.Identity):\n    def forward(self, x):\n        return x.sqrt()\n"

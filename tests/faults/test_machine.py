@@ -39,6 +39,7 @@ def test_a_full_disk_is_reported_and_destroys_nothing(cli):
     assert {path.name for path in saved.parent.iterdir()} == {saved.name, "best.ckpt"} and checkpoints.read(saved)
 
 
+@pytest.mark.slow
 def test_room_is_kept_for_the_last_checkpoint_and_the_summary(cli):
     """The run has a small file system of its own, and its env takes every byte that comes free."""
     if subprocess.run(["sh", "-c", "unshare -Urm mount -t tmpfs none ."], capture_output=True).returncode:
@@ -53,6 +54,7 @@ def test_room_is_kept_for_the_last_checkpoint_and_the_summary(cli):
     assert checkpoints.find(cli.folder / "run")[0].meta["progress"]["steps"] == 640
 
 
+@pytest.mark.slow
 def test_a_run_follows_its_directory_when_that_is_renamed(cli):
     run = cli.start(*PLAIN)
     run.training()
@@ -105,6 +107,7 @@ def test_what_the_machine_cannot_hold_is_refused_with_the_numbers(cli):
     assert "GB of memory" in stderr and "algo.rollout_steps (1000000000)" in stderr
 
 
+@pytest.mark.slow
 def test_one_core_and_no_dev_shm_are_enough(cli):
     one_core = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
     run = cli.start(env("Plain"), *QUICK, "model.hidden=[512,512]", prefix=one_core)
@@ -118,6 +121,7 @@ def test_one_core_and_no_dev_shm_are_enough(cli):
     run.stop()
 
 
+@pytest.mark.slow
 def test_closed_standard_streams_are_harmless(cli):
     run = cli.run(*PLAIN, "total_steps=64", prefix=("sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"))
     assert run.summary["steps"] == 64

@@ -19,6 +19,7 @@ from tests.stored.write import RUNS, STEPS, actions
 from tests.untrained import saved
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("format-*.zip")), ids=lambda path: path.stem)
 def test_a_released_run_acts_alike_and_goes_on(cli, archive, name):
