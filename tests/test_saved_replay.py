@@ -31,7 +31,7 @@ class Life:
     def __init__(self, streams, folder="run", step=0, *, other_env=False, saves=True, **algo):
         (folder := Path(folder)).mkdir(exist_ok=True)
         stack = spaces.Box(0, 255, streams.leaves(0)[1].shape, np.uint8)
-        observation = spaces.Tuple((spaces.Box(0, 2**40, (), np.int64), stack))
+        observation = spaces.Tuple((spaces.Box(0, 2**30, (), np.uint32), stack))  # a learner widens that to int64
         algo = {"name": "dqn", "rollout_steps": streams.steps, "replay_size": 10_000, "gamma": 0.9, **algo}
         algorithm = build(algo, observation, spaces.Discrete(2), 2, checkpoint={"replay": saves}, model={"hidden": [4]})
         algorithm.first_priorities = lambda places: 0.25

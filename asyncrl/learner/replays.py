@@ -92,9 +92,8 @@ class _Policy:
 
     def _fits(self, column: Column) -> bool:
         """Only files from another run would not."""
-        spaces = self.algorithm.spaces
-        specs = [(leaf.shape[1:], leaf.dtype.name) for leaf in column.obs]
-        return specs == spaces.obs_specs and column.actions.shape[1] == self.algorithm.model.action_size
+        shapes = [*(shape for shape, _ in self.algorithm.spaces.obs_specs), (self.algorithm.model.action_size,)]
+        return [array.shape[1:] for array in (*column.obs, column.actions)] == shapes
 
 
 class ReplayKeeper:
