@@ -10,6 +10,7 @@ from asyncrl.envs.actions import random_raw_action
 from asyncrl.envs.drivers.coroutine import CoroutineDriver
 from asyncrl.envs.drivers.plain import PlainDriver
 from asyncrl.envs.drivers.vector import VectorDriver
+from asyncrl.envs.goals import Goals
 from asyncrl.envs.local import LocalEnvs
 from asyncrl.envs.messages import EnvRules
 from asyncrl.process.heartbeat import Heartbeat
@@ -32,12 +33,12 @@ class RandomActor:
         return raw, np.zeros((len(envs), 0), "float32"), state, 1
 
 
-def collect(envs, count, steps):
-    """One rollout of `count` columns. Any fault fails the test."""
+def fail(notice):
+    raise SystemExit(notice.fault.report())
 
-    def notify(notice):
-        raise SystemExit(notice.fault.report())
 
+def collect(envs, count, steps, notify=fail, relabel=False):
+    """One rollout of `count` columns. By default, any fault fails the test."""
     first = envs.open(0)
     spaces, coroutine = first[0].spaces, first[0].built.coroutine
     kind = CoroutineDriver if coroutine else VectorDriver if envs.maker.recipe.vector else PlainDriver
@@ -46,6 +47,7 @@ def collect(envs, count, steps):
     try:
         driver.build(until_all_are_up=True)
         shapes = Shapes(spaces.obs_specs, len(spaces.choices) + spaces.continuous, 0, 0, {})
+        shapes = replace(shapes, hindsight=Goals(spaces).row.itemsize) if relabel else shapes
         full = allocate(shapes, steps, count)
         writer = RolloutWriter(OpenColumns(shapes, steps, count, np.zeros), full, range(count), driver.obs)
         driver.attach(writer, RandomActor(spaces), lockstep=True)

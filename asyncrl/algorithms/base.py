@@ -15,6 +15,7 @@ from asyncrl.algorithms.rewards import RewardScaler
 from asyncrl.config import Config
 from asyncrl.config.algorithms import BUILT_IN, AlgoConfig
 from asyncrl.config.validate import validate_algo
+from asyncrl.envs.goals import Goals
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError, Fault
 from asyncrl.models.actor_critic import ActorCritic
@@ -37,6 +38,8 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
 
     #: The keys under `algo`.
     Settings: ClassVar[type[AlgoConfig]] = AlgoConfig
+    #: If set, the workers fill `Rollout.hindsight`.
+    goals: Goals | None = None
 
     def __init__(self, config: Config, spaces: Spaces, model: M, heartbeat: Callable[[], None]) -> None:
         super().__init__()

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from asyncrl.algorithms.base import Algorithm, M, Metrics, Terms, steps_for_batch
+from asyncrl.algorithms.goals import observe_relabelled_rewards, with_achieved_goals
 from asyncrl.algorithms.minibatches import averaged
 from asyncrl.config import Config
-from asyncrl.config.algorithms import ReplayConfig
+from asyncrl.config.algorithms import BUILT_IN, ReplayConfig
+from asyncrl.envs.goals import Goals, why_not_relabel
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models.outliers import LARGEST
 from asyncrl.models.tensors import to_tensor
 from asyncrl.replay.buffer import Replay, Transitions
+from asyncrl.replay.goals import GoalReplay
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
@@ -37,6 +40,7 @@ class OffPolicy(Algorithm[S, M]):
 
     def setup(self) -> None:
         batch = self.config.env.count * self.settings.rollout_steps
+        self.goals = Goals(self.spaces) if self.settings.relabel_goals is True else None
         self._replay = self._new_replay(batch, self.settings.replay_size)
         self._owed = 0.0
         self._obs_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.spaces.obs_specs)
@@ -50,6 +54,7 @@ class OffPolicy(Algorithm[S, M]):
         return super().defaults(config, spaces) | {
             "algo.rollout_steps": steps_for_batch(128, config, least=4),
             "algo.learning_starts": min(2000, config.total_steps // 20),
+            "algo.relabel_goals": config.algo.name in BUILT_IN and not why_not_relabel(spaces),
             "algo.max_grad_norm": 10.0,
             "model.activation": "relu",
         }
@@ -73,12 +78,14 @@ class OffPolicy(Algorithm[S, M]):
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         self.scale_rewards.observe(rollout)
+        if self.goals:
+            observe_relabelled_rewards(self.scale_rewards, rollout, self.goals)
         self._store(rollout)
         if self._replay.steps >= self.settings.learning_starts:
             self._owed += rollout.rewards.numel() * self.settings.replay_ratio
         due, self._owed = divmod(self._owed, 1)
         metrics = self._learn(int(due), self.learning_rate(steps)) if due else None
-        self.model.observe(rollout)
+        self.model.observe(with_achieved_goals(rollout, self.goals) if self.goals else rollout)
         return metrics
 
     def trial(self, rollout: Rollout[Tensor]) -> None:
@@ -119,7 +126,8 @@ class OffPolicy(Algorithm[S, M]):
     def _new_replay(self, batch: int, size: int) -> Replay:
         """Never so small that a batch would overwrite its own entries."""
         algo, least = self.settings, _LEAST_BATCHES * batch
-        return Replay(max(size, least), algo.gamma, algo.n_steps, algo.replay_memory_mb * 1e6, least)
+        arguments = max(size, least), algo.gamma, algo.n_steps, algo.replay_memory_mb * 1e6, least
+        return GoalReplay(self.goals, *arguments) if self.goals else Replay(*arguments)
 
 
 def _split(drawn: Transitions[Tensor], size: int) -> list[Transitions[Tensor]]:

@@ -67,6 +67,10 @@ class ReplayConfig(AlgoConfig):
     replay_memory_mb: Positive = Field(default=8000, description="It holds fewer if they would take more than this.")
     learning_starts: Whole | Auto = Field(default=AUTO, description="Steps in the replay before any gradient step.")
     n_steps: Annotated[Count, Field(le=100)] = Field(default=3, description="Rewards summed before bootstrapping.")
+    relabel_goals: bool | Auto = Field(
+        default=AUTO,
+        description="Also learn from [goals that were achieved](algorithms.md#goals). `auto`: if the env can.",
+    )
 
 
 class DQNConfig(ReplayConfig):

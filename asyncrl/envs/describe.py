@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from asyncrl.envs import text
-from asyncrl.envs.layers import mask_reader
+from asyncrl.envs.goals import has_goals
+from asyncrl.envs.layers import goal_method, mask_reader
 from asyncrl.envs.spaces import Description, Spaces, Tree, compact
 from asyncrl.errors import ConfigError
 from asyncrl.recipe import EDITION
@@ -27,6 +28,8 @@ def describe_env(env: Any, obs: Any, info: Any, edition: int = EDITION) -> Space
     for tree, name in ((spaces.observation, "observation"), (spaces.action, "action")):
         if not sum(leaf.size for leaf in tree.leaves):
             raise ConfigError(f"The env's {name} space is empty.")
+    if has_goals(spaces) and goal_method(env, "compute_reward"):
+        description["compute_reward"] = True
     if not spaces.choices:
         return spaces
     if isinstance(info, Mapping) and "action_mask" in info:

@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from asyncrl.envs.values import is_empty
 from asyncrl.errors import ConfigError
@@ -98,6 +98,18 @@ def mask_reader(env: Any) -> Callable[[], Any] | None:
             return found  # type: ignore[no-any-return]
         if isinstance(found, Sized) and not isinstance(found, str) and not is_empty(found):
             return partial(getattr, layer, "action_masks")
+    return None
+
+
+def goal_method(env: Any, name: str, part: int = 0) -> Callable[..., Any] | None:
+    """The outermost `compute_reward` or `compute_terminated`. A vector that has none may have it in its env `part`."""
+    for layer in (*all_layers(env), innermost(env)):
+        if callable(method := getattr(layer, name, None)):
+            return method  # type: ignore[no-any-return]
+        if isinstance(layer, SyncVectorEnv):
+            return goal_method(layer.envs[part], name)
+        if isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
+            return lambda *args: layer.call(name, *args)[part]
     return None
 
 

@@ -73,6 +73,14 @@ class LocalEnvs:
         self.heartbeat.enter(phase, index)
         return self._awaited(function(*args, **kwargs))
 
+    def caller(self, index: int) -> Call:
+        """`call`, for code that coroutine envs share. It never waits, so that code can be `run_at_once`."""
+
+        async def call(phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self.call(phase, index, function, *args, **kwargs)
+
+        return call
+
     def open(self, index: int) -> tuple[CheckedEnv, list[Array]]:
         """Build and reset an env. Returns it with a row that holds its first observation."""
 
@@ -117,17 +125,13 @@ class LocalEnvs:
 
     def open_vector(self, envs: range) -> tuple[Vector, Any]:
         """Build and reset a vector env. Returns it with what that reset gave."""
-
-        async def call(phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return self.call(phase, -1, function, *args, **kwargs)
-
         # Halved: the envs count up from their seed, and some take no more than 31 bits.
         seed = self._begin(envs, vector=True) // 2
         with self.simulators.building(envs.start):
             vector: Vector = self.call(Phase.BUILD, -1, self.maker.create_vector, envs.start, len(envs))
             self._register(envs.start, vector.env, len(envs))
             first_reset = self._first_reset(
-                call, vector, seed, lambda each: make_vector_call(each, vector.env, len(envs))
+                self.caller(-1), vector, seed, lambda each: make_vector_call(each, vector.env, len(envs))
             )
             return vector, run_at_once(first_reset)
 

@@ -53,7 +53,7 @@ class Recovery:
     def report(self, envs: range, fault: Fault, steps: int) -> None:
         """Tell the supervisor. `steps` is as in `EnvFailed`."""
         # When one env of a vector fails in its reset, the others are in mid-episode.
-        in_episode = fault.phase == Phase.STEP or (len(envs) > 1 and envs not in self.down)
+        in_episode = fault.phase in (Phase.STEP, Phase.GOAL) or (len(envs) > 1 and envs not in self.down)
         fault = replace(fault, episodes_cut=len(envs) * in_episode, journal=self._local.journal.recording(envs.start))
         self._notify(EnvFailed(fault, envs, steps))
         failures = self._failures.get(envs.start)

@@ -12,7 +12,15 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from asyncrl.envs.layers import ONE_OBJECT, has_time_limit, innermost, layers, mask_reader, refuse_running_statistics
+from asyncrl.envs.layers import (
+    ONE_OBJECT,
+    goal_method,
+    has_time_limit,
+    innermost,
+    layers,
+    mask_reader,
+    refuse_running_statistics,
+)
 from asyncrl.envs.values import as_flag, as_info, as_numbers, is_empty
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.data import Array
@@ -123,6 +131,7 @@ class Single(gymnasium.Env[Any, Any]):
         self.vector, self.close = vector, vector.close  # type: ignore[method-assign]
         if masks := vector.action_masks:
             self.action_masks = lambda: masks()[0]
+        self.compute_reward = goal_method(vector.env, "compute_reward")
         self.metadata = getattr(vector.env, "metadata", {})
         self.observation_space, self.action_space = vector.observation_space, vector.action_space
 

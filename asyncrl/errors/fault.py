@@ -34,6 +34,7 @@ class Phase(IntEnum):
     RENDER = 12
     CLUSTER = 13
     CALL = 14
+    GOAL = 15
 
     @property
     def label(self) -> str:
@@ -41,7 +42,7 @@ class Phase(IntEnum):
 
     @property
     def in_env(self) -> bool:
-        return Phase.BUILD <= self <= Phase.CLOSE or self == Phase.CALL
+        return Phase.BUILD <= self <= Phase.CLOSE or self in (Phase.CALL, Phase.GOAL)
 
 
 _LABELS = {
@@ -60,6 +61,7 @@ _LABELS = {
     Phase.LOOP: "its event loop",
     Phase.CLUSTER: "a call to Ray",
     Phase.CALL: "a call into the env",
+    Phase.GOAL: "env.compute_reward() or compute_terminated()",
 }
 
 

@@ -146,6 +146,7 @@ class Learner(Service):
             model.state_size,
             weights,
             len(self._infos.metrics),
+            hindsight=goals.row.itemsize if (goals := self._algorithm.goals) else 0,
         )
         self.heartbeat.enter(Phase.UPDATE)
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))

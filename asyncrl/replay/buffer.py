@@ -40,13 +40,17 @@ class Replay:
     episode's final observation. It bootstraps from there.
     """
 
+    _PLACES_PER_ENTRY = 1
+
     def __init__(self, capacity: int, gamma: float, n_steps: int, most_bytes: float = math.inf, least: int = 0) -> None:
         """The capacity shrinks, though not below `least`, if the observations would take over `most_bytes`."""
         self._most_bytes, self._least = most_bytes, least
         self.capacity, self._gamma, self._n_steps = capacity, gamma, n_steps
         self.layouts: list[Layout] = []
         self._stores: list[Plain | Stacked] = []
-        self._tree = SumTree(capacity)
+        self._tree = SumTree(capacity * self._PLACES_PER_ENTRY)
+        #: Counted with an entry's observation against `most_bytes`.
+        self._other_bytes = 0
         self._rewards = np.zeros(capacity, np.float32)
         self._next = np.zeros(capacity, np.int64)
         self._entries = 0
@@ -100,17 +104,26 @@ class Replay:
         """Places drawn in proportion to their priorities, and those priorities."""
         while True:
             places = self._tree.find(random.random(count))
-            intact = np.ones(count, bool)
-            for store in self._stores:
-                intact &= store.intact(places)
-            if intact.all():
+            if (intact := self._intact(places)).all():
                 return places, self._tree.get(places)
             self._tree.set(places[~intact], 0.0)
 
     def read(self, places: Array) -> Transitions[Array]:
+        return self._read(places)
+
+    def _intact(self, places: Array) -> Array:
+        intact = np.ones(len(places), bool)
+        for store in self._stores:
+            intact &= store.intact(places)
+        return intact
+
+    def _read(self, places: Array, single: Array | None = None) -> Transitions[Array]:
+        """The windows marked in `single` span one step."""
         returns, discounts, last = np.zeros(len(places), np.float32), np.ones(len(places), np.float32), places
-        for _ in range(self._n_steps):
+        for k in range(self._n_steps):
             following = self._next[last]
+            if k and single is not None:
+                following[single] = _OPEN
             steps = following != _OPEN
             returns += steps * discounts * self._rewards[last]
             discounts *= np.where(steps, self._gamma * (following != _TERMINAL), 1).astype(np.float32)
@@ -119,7 +132,7 @@ class Replay:
         return Transitions(obs, self._actions[places], returns, discounts, next_obs)
 
     def _allocate(self, layouts: list[Layout], column: Column) -> None:
-        fitting = self._most_bytes / sum(layout.entry_bytes for layout in layouts)
+        fitting = self._most_bytes / (sum(layout.entry_bytes for layout in layouts) + self._other_bytes)
         self.capacity = int(min(self.capacity, max(fitting, self._least)))
         self.layouts, self._stores = layouts, [layout.store(self.capacity) for layout in layouts]
         self._actions = np.zeros((self.capacity, column.actions.shape[1]), np.float32)
@@ -141,10 +154,13 @@ class Replay:
         self.steps += len(column)
         return steps
 
+    def _retire(self, places: Array) -> None:
+        self._tree.set(places, 0.0)
+
     def _append(self, obs: list[Array], previous: Array) -> Array:
         places = (self._entries + np.arange(len(previous))) % self.capacity
         if self._entries + len(places) > self.capacity:
-            self._tree.set(places, 0.0)
+            self._retire(places)
         self._entries += len(places)
         self._next[places] = _OPEN
         for store, values in zip(self._stores, obs, strict=True):

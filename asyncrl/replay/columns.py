@@ -14,7 +14,7 @@ from asyncrl.replay.stores import Layout
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array, final_rows
 
-_BY_STEP = ("actions", "rewards", "terminated", "truncated")
+_BY_STEP = ("actions", "rewards", "terminated", "truncated", "hindsight")
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Column:
     rewards: Array
     terminated: Array
     truncated: Array
+    hindsight: Array
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -15,8 +15,10 @@ from asyncrl.envs.build import seed_globals
 from asyncrl.envs.calls import make_call
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.vector import VectorDriver
+from asyncrl.envs.goals import Goals
+from asyncrl.envs.hindsight import Hindsight
 from asyncrl.envs.journal import Fingerprint, Life, Mark, Recording, Reset, restore_generators
-from asyncrl.envs.local import EnvService
+from asyncrl.envs.local import EnvService, run_at_once
 from asyncrl.envs.messages import EnvCall, EnvRules
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import Phase
@@ -44,7 +46,7 @@ class Reproducer(EnvService):
         if not len(recording.checks) and not life.events and phase != Phase.CLOSE:
             self.before_last_call()
         if life.vector:
-            self._repeat_vector(recording)
+            self._repeat_vector(recording, phase)
         else:
             self._repeat_single(recording, phase, whole_life)
         if phase == Phase.CLOSE:
@@ -68,17 +70,21 @@ class Reproducer(EnvService):
             script + [(entry, 1, None) for entry in entries.tolist() if entry >= first], key=lambda x: x[:2]
         )
         ended, fingerprint = not whole_life, Fingerprint(rows)
+        hindsight = Hindsight(env.spaces, lambda notice: None) if phase == Phase.GOAL else None
         for place, (entry, _, event) in enumerate(script):
             # A run resets an env as its episode ends, before any call. Others note their resets.
             if ended and (event is None or (isinstance(event, EnvCall) and recording.decode is None)):
                 ended = self._reset(env, rows, Reset(None))
             is_last = place == len(script) - 1
-            if is_last and (phase == Phase.STEP or isinstance(event, Reset | EnvCall)):
+            if is_last and (phase in (Phase.STEP, Phase.GOAL) or isinstance(event, Reset | EnvCall)):
                 self.before_last_call()
             if event is None:
                 row = entry - recording.first
                 self._compare(fingerprint(), recording.checks[row], f"after {_moment(env.steps)}")
-                ended = any(self.envs.step(env, decode(recording.actions[row, 0]), rows)[1:])
+                outcome = self.envs.step(env, decode(recording.actions[row, 0]), rows)
+                if hindsight:
+                    run_at_once(hindsight.relabel(self.envs.caller(env.index), env.env, 0, rows, outcome, env.info))
+                ended = any(outcome[1:])
             elif isinstance(event, Mark):
                 if not whole_life:
                     restore_generators(env.innermost, event)
@@ -119,22 +125,24 @@ class Reproducer(EnvService):
             self._differed = True
             self.on_difference(f"in its observation {moment}")
 
-    def _repeat_vector(self, recording: Recording) -> None:
+    def _repeat_vector(self, recording: Recording, phase: Phase | None) -> None:
         """Through the driver that a run uses, since that is where a vector's data is checked."""
         envs = recording.life.envs
         probe, _ = self.envs.open(envs.start)
         driver = _PlayedBackVector(self.envs, envs, probe.spaces, EnvRules(1, 1, 1, 0), lambda notice: None)
-        driver.play(recording, self._compare, self.before_last_call)
+        driver.play(recording, self._compare, self.before_last_call, relabel=phase == Phase.GOAL)
 
 
 class _PlayedBackVector(VectorDriver):
     """Its policy is the recording, and its first fault is raised."""
 
-    def play(self, recording: Recording, compare: Callable[..., None], before_last_call: Callable[[], None]) -> None:
+    def play(
+        self, recording: Recording, compare: Callable[..., None], before_last_call: Callable[[], None], *, relabel: bool
+    ) -> None:
         self.start(None)
         self._open(self._indices)
         self._recovery.down.clear()
-        writer = _private_writer(self._spaces, len(self._indices), self.obs)
+        writer = _private_writer(self._spaces, len(self._indices), self.obs, relabel=relabel)
         self.attach(writer, self, lockstep=False)
         calls: defaultdict[int, deque[EnvCall]] = defaultdict(deque)
         for entry, event in recording.life.events:
@@ -163,8 +171,9 @@ class _PlayedBackVector(VectorDriver):
         raise error
 
 
-def _private_writer(spaces: Spaces, count: int, obs: list[Array]) -> RolloutWriter:
-    shapes = Shapes(spaces.obs_specs, len(spaces.choices) + spaces.continuous, 0, 0, {})
+def _private_writer(spaces: Spaces, count: int, obs: list[Array], *, relabel: bool) -> RolloutWriter:
+    hindsight = Goals(spaces).row.itemsize if relabel else 0
+    shapes = Shapes(spaces.obs_specs, len(spaces.choices) + spaces.continuous, 0, 0, {}, hindsight=hindsight)
     return RolloutWriter(OpenColumns(shapes, 1, count, np.zeros), allocate(shapes, 1, count), range(count), obs)
 
 

@@ -31,6 +31,8 @@ class Shapes:
     #: `weights` are then those of all the policies, and the sizes above are 0.
     policies: tuple[tuple[Shapes, int], ...] = ()
     snapshots: int = 0
+    #: The bytes that a step needs if goals are relabelled.
+    hindsight: int = 0
 
     @property
     def streams(self) -> int:
@@ -88,6 +90,8 @@ class Rollout(Generic[A]):
     """[T, B]: the episode's length where one ended, and 0 everywhere else."""
     episode_infos: A = _declare(Axes.STEP, "float64", "info")
     """[T, B, I]: where an episode ended, its logged `info` values, as `InfoReader` gives them."""
+    hindsight: A = _declare(Axes.STEP, "uint8", "hindsight")
+    """[T, B, H]: with `algo.relabel_goals`, the bytes of a `Goals.row`. Otherwise H is 0."""
     state: A = _declare(Axes.COLUMN, "float32", "state")
     """[B, S]: the policy's memory before row 0."""
     envs: A = _declare(Axes.COLUMN, "int64")

@@ -58,6 +58,7 @@ class RolloutWriter:
         self._state = np.zeros_like(self._store.state)
         self._slot: Sequence[int] = ()
         self.length = len(self._store.rewards)
+        self.relabels = bool(self._store.hindsight.size)
 
     def rows(self) -> Array:
         """How many rows of each env's column are whole."""
@@ -97,6 +98,15 @@ class RolloutWriter:
             for final, leaf in zip(store.final_obs, self._obs, strict=True):
                 final[at] = leaf[i]
         self._episodes[i] += length > 0
+
+    def recall(self, i: int) -> None:
+        """Put the observation that the env last acted on back into `obs`."""
+        for stored, leaf in self._obs_pairs:
+            leaf[i] = stored[self._row(i), i]
+
+    def note_hindsight(self, i: int, row: Array) -> None:
+        """For the step that is about to be committed. If the writer `relabels`, every step needs it."""
+        self._store.hindsight[self._row(i), i] = row
 
     def commit(self, which: Positions, rewards: Sequence[float] | Array) -> None:
         """Make these envs' steps whole. From here on, no fault loses them."""

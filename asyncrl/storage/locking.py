@@ -168,6 +168,8 @@ def _saved_settings(folder: Path, record: dict[str, Any], checkpoint: Checkpoint
 def _migrate_format_1(saved: Settings) -> None:
     if (algo := saved.get("algo", {})).get("name") == "a2c":
         algo["value_weight"] = algo["value_weight"] / 2  # it weighed half of the squared error
+    if algo.get("name") in ("dqn", "sac"):
+        algo.setdefault("relabel_goals", False)
     # Its default would end a run at the first outage. It does not record whether a user chose the same value.
     if saved.get("workers", {}).get("max_restarts") == 10:
         saved["workers"]["max_restarts"] = None

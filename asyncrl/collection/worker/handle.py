@@ -101,6 +101,8 @@ class WorkerHandle(EnvGroup["Worker"]):
                 f"To resume without them, delete {CALLS} from the run's directory."
             )
             return replace(fault, advice=advice)
+        if fault.phase == Phase.GOAL:
+            return replace(fault, advice=f"{fault.advice} To train without it, set algo.relabel_goals=false.".strip())
         started, wanted = self._pool.most_envs_alive, self.context.config.env.count
         # An env counts as started once it is built, so a failing reset shows a shortage only if another has worked.
         fits = fault.phase == Phase.BUILD or (fault.phase == Phase.RESET and self._pool.probe.value is not None)

@@ -11,6 +11,7 @@ import numpy as np
 
 from asyncrl.envs.actions import ActionDecoder
 from asyncrl.envs.checked import CheckedEnv
+from asyncrl.envs.hindsight import Hindsight
 from asyncrl.envs.journal import Fingerprint
 from asyncrl.envs.local import LocalEnvs
 from asyncrl.envs.messages import Answers, EnvCall, EnvRules
@@ -39,6 +40,7 @@ class Driver(ABC):
         self._blank = spaces.new_rows(1)
         self._up = np.zeros(len(indices), bool)
         self._attached = False
+        self._hindsight: Hindsight | None = None
 
     @abstractmethod
     def start(self, first: tuple[CheckedEnv, list[Array]] | None) -> None:
@@ -54,6 +56,7 @@ class Driver(ABC):
     def attach(self, writer: RolloutWriter, actor: Acting, *, lockstep: bool) -> None:
         """`lockstep` makes each slot hold one column of every env, and the actions independent of timing."""
         self._writer, self._actor, self._lockstep, self._attached = writer, actor, lockstep, True
+        self._hindsight = Hindsight(self._spaces, self._notify) if writer.relabels else None
         for position in np.flatnonzero(self._up).tolist():
             writer.start_stream(position)
 
@@ -118,6 +121,8 @@ class Driver(ABC):
         """Whatever was wrong in their observations must not be found again."""
         positions = self._positions(envs)
         self._up[positions] = False
+        if self._hindsight:
+            self._hindsight.forget(range(positions.start, positions.stop))
         for leaf, blank in zip(self.obs, self._blank, strict=True):
             leaf[positions] = blank
 

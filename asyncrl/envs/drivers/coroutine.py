@@ -159,7 +159,11 @@ class CoroutineDriver(Driver):
             task.has_action = False
             task.step = env.steps + 1
             result = await task.call(Phase.STEP, env.env.step, action)
-            task.reward, terminated, truncated = env.accept_step(result, obs, position)
+            task.reward, terminated, truncated = outcome = env.accept_step(result, obs, position)
+            if self._hindsight:
+                env.check_values(obs, position)
+                row = await self._hindsight.relabel(task.call, env.env, position, obs, outcome, env.info)
+                writer.note_hindsight(position, row)
             if terminated or truncated:
                 env.check_values(obs, position)
                 writer.end_episode(position, terminated, *env.outcome())

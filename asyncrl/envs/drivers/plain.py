@@ -12,6 +12,7 @@ from asyncrl.envs.calls import make_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.layers import is_gymnasiums_own
+from asyncrl.envs.local import run_at_once
 from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.errors import Phase
 from asyncrl.process.heartbeat import ENV, STEP
@@ -93,6 +94,14 @@ class PlainDriver(Driver):
             failed[self._report(env.indices, refusal)] = refusal
             del rewards[position]
             ended.pop(position, None)
+        for position in [*rewards] if self._hindsight else ():
+            outcome = rewards[position], ended.get(position, False), position in ended
+            try:
+                self._relabel(envs[position], position, outcome)
+            except BaseException as error:
+                failed[self._report(envs[position].indices, error)] = error
+                del rewards[position]
+                ended.pop(position, None)
         for position, terminated in ended.items():
             self._writer.end_episode(position, terminated, *envs[position].outcome())
         if rewards:
@@ -105,6 +114,11 @@ class PlainDriver(Driver):
                 self._writer.start_episode(position)
             else:
                 self._reset(envs[position], position)
+
+    def _relabel(self, env: CheckedEnv, position: int, outcome: tuple[float, bool, bool]) -> None:
+        assert self._hindsight is not None
+        row = self._hindsight.relabel(self._local.caller(env.index), env.env, position, self.obs, outcome, env.info)
+        self._writer.note_hindsight(position, run_at_once(row))
 
     def _reset(self, env: CheckedEnv, position: int) -> None:
         self._journal.mark(env.index, env.innermost)

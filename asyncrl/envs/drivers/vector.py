@@ -12,6 +12,7 @@ from asyncrl.envs.calls import make_vector_call, packed
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.drivers.base import Driver
 from asyncrl.envs.infos import InfoReader
+from asyncrl.envs.local import run_at_once
 from asyncrl.envs.messages import Answers, EnvCall
 from asyncrl.envs.observations import LARGEST
 from asyncrl.envs.vector import Vector, info_of, row_of
@@ -106,6 +107,15 @@ class VectorDriver(Driver):
         if self._infos[0].summed:
             for i in stepped.nonzero()[0].tolist():
                 self._infos[part.start + i].add(finals[i][1] if i in finals else info_of(info, i))
+        if self._hindsight:
+            for i in stepped.nonzero()[0].tolist():
+                outcome, own_info = (
+                    (rewards[i], terminated[i], ended[i]),
+                    finals[i][1] if ended[i] else info_of(info, i),
+                )
+                call, position = self._local.caller(-1), part.start + i
+                row = self._hindsight.relabel(call, vector.env, position, self.obs, outcome, own_info, i)
+                writer.note_hindsight(position, run_at_once(row))
         for i in endings:
             position = part.start + i
             infos = self._infos[position].finish_episode(finals[i][1])
@@ -147,8 +157,11 @@ class VectorDriver(Driver):
             self._refuse(part.start + problem[0], problem[1])
 
     def _accept_final(self, position: int, obs: Any, info: Any, *, terminated: bool) -> None:
-        """The final observation of a vector that has reset in the same step. Only a truncation needs it."""
+        """The final observation of a vector that has reset in the same step. If terminated, only goals need it."""
         if terminated:
+            if self._hindsight:
+                self._writer.recall(position)  # in case it is invalid: the row holds the next episode's first
+                self._observations.write_terminal(obs, self.obs, position)
             return
         self._observations.write(obs, self.obs, position)
         if source := self._spaces.mask:
