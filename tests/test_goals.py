@@ -189,9 +189,7 @@ def test_statistics_cover_relabelled_steps_when_no_real_step_pays_and_the_goal_i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("misdeed", "words"), [("raise", "KeyError: 'speed'"), ("crash", "SIGSEGV")]
-)
+@pytest.mark.parametrize(("misdeed", "words"), [("raise", "KeyError: 'speed'"), ("crash", "SIGSEGV")])
 def test_a_compute_reward_that_never_works_ends_the_run_with_its_line(cli, misdeed, words):
     error = cli.run(env("Trail", "goal_envs"), *SMALL, f"env.kwargs.misdeed={misdeed}", code=1).summary["error"]
     assert words in error["message"] and "compute_reward()" in error["message"] and "goal_envs.py" in error["where"]
