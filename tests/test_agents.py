@@ -12,6 +12,8 @@ import pytest
 import asyncrl
 from asyncrl.agents.policies import Policies
 from asyncrl.agents.self_play import POOL_SIZE
+from asyncrl.collection.placement import for_agents, place
+from asyncrl.envs.messages import StepTiming
 from asyncrl.envs.probe import RandomPlay
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.learner.pool import SnapshotPool
@@ -127,6 +129,8 @@ def test_self_play_learns_one_side_only_and_its_pool_and_rating_survive_a_resume
     best = checkpoints.find(run.dir, best=True)[0].meta
     assert best["training_return"] == max(row.get("rating", -999) for row in run.metrics)
 
+    assert f"Rating: {last['rating']:.0f}," in run.stderr
+
     rows = len(run.metrics)
     first = cli.run("--resume", "total_steps=4200").metrics[rows]
     assert all(first[name] >= last[name] for name in ("snapshots", "rated_games"))
@@ -183,6 +187,7 @@ async def test_dqn_on_a_coroutine_game_takes_calls_and_starts_another_run():
 def test_a_person_plays_connect_four_against_a_run(cli):
     need("pygame")
     cli.run("pettingzoo.classic.connect_four_v3:env", *SMALL, "workers.count=1", "total_steps=200")
+    assert "entropy_weight: 0.15" in Path("run/config.yaml").read_text()
     command, moves = [sys.executable, ROOT / "examples/connect_four.py", "run"], "x\n9\n" + "1\n2\n3\n4\n5\n6\n7\n" * 30
     done = subprocess.run(command, input=moves, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] in ("You win.", "You lose.", "A draw."), done.stderr
@@ -281,3 +286,12 @@ def test_the_pool_spans_the_whole_run_and_comes_back_from_its_tensors():
     assert taken[0] == 0 and POOL_SIZE / 2 < len(taken) <= POOL_SIZE and np.diff([*taken, 1000]).max() < 1000 / 7
     again = SnapshotPool(saved).tensors()
     assert list(again) == list(saved) and all((again[name] == saved[name]).all() for name in saved)
+
+
+def test_slow_games_get_few_workers_with_their_own_policies():
+    config = asyncrl.Config(env={"id": game("Duel"), "count": 64})
+    alone = place(config, StepTiming(wall_s=0.05, cpu_s=0.0), cores=2, coroutine=False)
+    together = for_agents(config, alone, cores=2)
+    assert (alone.workers, alone.central, together.workers, together.central) == (64, True, 8, False)
+    with pytest.raises(ConfigError, match="does not work with several agents"):
+        for_agents(config.updated({"workers.inference": "central"}), alone, cores=2)

@@ -21,6 +21,8 @@ IDENTITY, STATE = "agent_id", "global_state"
 _WITH_A_CRITIC = ("ppo", "impala", "a2c")
 _LARGEST_AUTO_STATE = 1024
 _AUTO_SELF_PLAY = 0.2
+#: With its usual settings, PPO soon plays one line of a board game only, and circles round a mixed equilibrium.
+_PPO_IN_A_DUEL = {"algo.entropy_weight": 0.15, "algo.epochs": 2}
 
 
 class PolicySpec:
@@ -74,6 +76,12 @@ class Policies:
             self.self_play = settings.self_play
             if self.self_play and len(self.sides) < 2:
                 raise ConfigError("agents.self_play needs two agents that learn, and there is one.")
+
+    def defaults(self, config: Config) -> dict[str, Any]:
+        """Values for `auto` settings that differ from the algorithm's own."""
+        duel = self.roster.turn_based and len(self.roster.agents) == 2 and not self.fixed
+        discrete = not any(policy.own.continuous for policy in self.learning)
+        return _PPO_IN_A_DUEL if duel and discrete and config.algo.name == "ppo" else {}
 
     def settings(self) -> dict[str, Any]:
         """What `auto` came to, which a resume must keep."""

@@ -79,7 +79,10 @@ class AgentsLearner:
         source: Checkpoint | None,
     ) -> Prepared:
         self._policies = policies = Policies(description, config)
+        config = config.filled(policies.defaults(config))
         source = None if checkpoint else source
+        if not policies.self_play:  # a rating from before a resume would never move again
+            progress = replace(progress, infos={k: x for k, x in progress.infos.items() if k != SELF_PLAY_RATING})
         if checkpoint:
             loading.require_spaces(Spaces(description), checkpoint, "the run being resumed")
         streams = config.env.count * sum(len(spec.agents) for spec in policies.learning)

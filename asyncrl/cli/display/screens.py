@@ -43,6 +43,8 @@ class Lines:
         fields = {key: status[key] for key in ("steps", "steps_per_s", "eta_s", "restarts", "waiting_for")}
         mean = status["return_mean"]
         fields = {**leading, "return_mean": None if mean is None else float(f"{mean:.5g}"), **fields}
+        if (rating := status["metrics"].get("rating")) is not None:
+            fields["rating"] = round(rating)
         self._log.msg(status["state"], **{key: value for key, value in fields.items() if value is not None})
 
     def close(self) -> None:
@@ -77,6 +79,8 @@ class Panel:
         times = f"{duration(status['elapsed_s'])} elapsed, {duration(status['eta_s'])} left"
         grid.add_row("speed", f"{status['steps_per_s']:,.0f} steps/s, {times}")
         grid.add_row("return", f"{number(status['return_mean'])} ({status['episodes']:,} episodes)")
+        if (rating := status["metrics"].get("rating")) is not None:
+            grid.add_row("rating", f"{rating:.0f}")
         grid.add_row("workers", f"{worker_states(status)}; {fault_rate(status)}")
         if status["outage"]:
             grid.add_row("outage", printable(outage_text(status["outage"])))

@@ -141,6 +141,8 @@ def ending(status: dict[str, Any]) -> str:
     else:
         recent = plural(min(status["episodes"], 100), "episode")
         lines.append(f"Mean return of the last {recent}: {number(status['return_mean'])}")
+    if (rating := status["metrics"].get("rating")) is not None:
+        lines.append(f"Rating: {rating:.0f}, where the first policy has 0")
     lines += survived(status)
     if status["checkpoint"]:
         lines.append(f"Evaluate it:  asyncrl eval {folder}")
