@@ -1,7 +1,11 @@
 """PettingZoo envs that write down each transition that they give, and an algorithm that writes down those it gets."""
 
+import asyncio
 import json
 import os
+import random
+import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -107,8 +111,19 @@ class Together(Books, ParallelEnv):
 
 
 class Awaited(Together):
+    """Its `info` says how many envs of its process were in a step at once."""
+
+    stepping = most = 0
+
     async def step(self, actions):
+        Awaited.stepping += 1
+        Awaited.most = max(Awaited.most, Awaited.stepping)
+        await asyncio.sleep(random.random() / 1000)
+        Awaited.stepping -= 1
         return super().step(actions)
+
+    def info(self, agent):
+        return {**super().info(agent), "at_once": Awaited.most}
 
 
 class InTurn(Books, AECEnv):
@@ -141,6 +156,16 @@ class InTurn(Books, AECEnv):
             self.agent_selection = self.agents[self.np_random.integers(len(self.agents))]
 
 
+class AwaitedInTurn(InTurn):
+    async def reset(self, seed=None, options=None):
+        await asyncio.sleep(0)
+        super().reset(seed)
+
+    async def step(self, action):
+        await asyncio.sleep(random.random() / 1000)
+        super().step(action)
+
+
 class Duel(ParallelEnv):
     """Both name a number twice, and the higher total wins. The observation is a game's own number, and the round."""
 
@@ -169,8 +194,11 @@ class Duel(ParallelEnv):
         return self.observations(), rewards, dict.fromkeys(rewards, over), dict.fromkeys(rewards, False), {}
 
 
-def lowest(observation):
-    return 0
+class SlowDuel(Duel):
+    def step(self, actions):
+        time.sleep(0.001)
+        *results, _ = super().step(actions)
+        return *results, {agent: {"torch": "torch" in sys.modules} for agent in actions}
 
 
 def first_allowed(observation, info):

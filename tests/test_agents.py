@@ -12,7 +12,7 @@ import pytest
 import asyncrl
 from asyncrl.agents.policies import Policies
 from asyncrl.agents.self_play import POOL_SIZE
-from asyncrl.collection.placement import for_agents, place
+from asyncrl.collection.placement import place
 from asyncrl.envs.messages import StepTiming
 from asyncrl.envs.probe import RandomPlay
 from asyncrl.errors import BadData, ConfigError
@@ -75,11 +75,15 @@ def audit():
     [
         ("Together", ("workers.count=1", "agents.critic=central")),
         ("InTurn", ("workers.count=1", "agents.critic=central", "model.memory=gru")),
-        pytest.param(
-            "Together",
-            ("workers.count=2", "agents.critic=central", "env.kwargs.crashes=0.0007"),
-            marks=pytest.mark.slow,
-        ),
+        *[
+            pytest.param(name, ("agents.critic=central", *more), marks=pytest.mark.slow)
+            for name, *more in [
+                ("Together", "workers.count=2", "env.kwargs.crashes=0.0007"),
+                ("InTurn", "workers.count=3", "workers.inference=central", "model.memory=gru", "env.kwargs.crashes=0.002"),
+                ("AwaitedInTurn", "workers.count=1", "model.memory=gru"),
+                ("Awaited", "workers.count=1", "log.info_keys=[at_once]"),
+            ]
+        ],
     ],
 )
 def test_each_agent_learns_from_exactly_its_own_transitions_under_faults(cli, name, more):
@@ -97,6 +101,30 @@ def test_each_agent_learns_from_exactly_its_own_transitions_under_faults(cli, na
     assert {"red/policy_loss", "blue/policy_loss"} < metrics.keys()
     returns = [metrics[f"return/{agent}"] for agent in ("red_0", "red_1", "blue")]
     assert metrics["return_mean"] == pytest.approx(np.mean(returns))
+    assert name != "Awaited" or metrics["info/at_once"] == 4
+
+
+@pytest.mark.slow
+def test_coroutine_games_repeat_exactly_if_asked_and_a_fault_in_one_is_reproduced(cli):
+    words = (game("AwaitedInTurn"), *SMALL, "workers.count=1")
+    first, second = (cli.run(*words, "deterministic=true", "total_steps=600", dir=name).metrics for name in "ab")
+    assert [row["red/policy_loss"] for row in first[2:]] == [row["red/policy_loss"] for row in second[2:]] != []
+    assert len(cli.json("eval", "a", "--episodes", "3")["returns"]) == 3
+    cli.run(*words, "env.kwargs.poisoned=blue", "workers.max_restarts=3", code=1)
+    assert "observation[1] is NaN, for agent 'blue'" in cli("reproduce", "run", code=1).stdout
+
+
+def test_a_wrapper_that_drops_an_awaited_turn_is_refused():
+    from pettingzoo.utils import BaseWrapper
+
+    from tests.agent_envs import AwaitedInTurn, InTurn
+
+    class Turns(InTurn):
+        step = AwaitedInTurn.step
+
+    envs = local(lambda: BaseWrapper(Turns()))
+    with pytest.warns(RuntimeWarning, match="never awaited"), pytest.raises(BadData, match="a wrapper around it"):
+        RandomPlay(envs, *envs.open(0), 0).step()
 
 
 def test_a_run_is_evaluated_loaded_and_exported_for_each_agent(cli):
@@ -288,10 +316,18 @@ def test_the_pool_spans_the_whole_run_and_comes_back_from_its_tensors():
     assert list(again) == list(saved) and all((again[name] == saved[name]).all() for name in saved)
 
 
-def test_slow_games_get_few_workers_with_their_own_policies():
-    config = asyncrl.Config(env={"id": game("Duel"), "count": 64})
-    alone = place(config, StepTiming(wall_s=0.05, cpu_s=0.0), cores=2, coroutine=False)
-    together = for_agents(config, alone, cores=2)
-    assert (alone.workers, alone.central, together.workers, together.central) == (64, True, 8, False)
-    with pytest.raises(ConfigError, match="does not work with several agents"):
-        for_agents(config.updated({"workers.inference": "central"}), alone, cores=2)
+@pytest.mark.slow
+def test_slow_games_get_a_worker_each_with_no_torch_and_play_earlier_versions_on_the_server(cli):
+    words = ("env.count=6", "algo.rollout_steps=8", "algo.epochs=1", "algo.lr=0.02", "log.info_keys=[torch]", "seed=1")
+    run = cli.run(game("SlowDuel"), WITNESS, *words, "workers.inference=central", "total_steps=6000")
+    last = run.metrics[-1]
+    assert len(run.summary["workers"]) == 6 and last["info/torch"] == 0
+    assert last["rating"] > 100 and last["rated_games"] > 100  # against itself, it would stay near 0
+
+
+def test_workers_are_few_if_each_must_load_another_runs_policy():
+    def workers(player):
+        config = asyncrl.Config(env={"id": game("Duel"), "count": 64}, agents={"fixed": {"player_1": player}})
+        return place(config, StepTiming(wall_s=0.05, cpu_s=0.0), cores=2, coroutine=False).workers
+
+    assert (workers("random"), workers("runs/old")) == (64, 8)

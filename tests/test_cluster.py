@@ -22,6 +22,7 @@ from asyncrl.context import Context
 from asyncrl.errors import Fault
 from tests.harness import ROOT, env, eventually, lacking, need
 from tests.ray_cluster import ADDRESS, Cluster, namespaces_work
+from tests.test_agents import WITNESS, audit, game
 from tests.unlucky import KINDS
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
@@ -118,6 +119,22 @@ def test_it_learns_across_two_nodes_and_survives_the_loss_of_one(cli, cluster, n
     until(run, lambda status: status["return_mean"] > 4)  # random play earns 1.9, and the best 5.2
     assert len(run.stop().events("fault")) == 1
     assert not ours_on(first)
+
+
+def test_several_agents_learn_from_their_own_transitions_and_meet_opponents_that_only_the_head_has(cli, cluster):
+    need("pettingzoo")
+    cluster.keep_nodes(2)
+    words = (*ON_RAY, "workers.count=2", "algo.rollout_steps=8", "algo.epochs=1", WITNESS)
+    cli.run(game("InTurn"), *words, "env.kwargs.faults=0.01", "total_steps=2000", dir="turns", prefix=cluster.prefix)
+    seen = audit()
+    assert all(seen[what] > 5 for what in ("cut", "terminated", "truncated", "agent 0", "agent 1", "agent 2"))
+
+    duel = (game("Duel"), *words, "algo.lr=0.02")
+    run = cli.run(*duel, "total_steps=4000", dir="duel", prefix=cluster.prefix)
+    assert run.metrics[-1]["rating"] > 100 and run.metrics[-1]["snapshots"] > 3
+    shutil.copytree(run.dir, hidden := cluster.private / "duel")
+    run = cli.run(*duel, "algo.lr=0", f"agents.fixed.player_1={hidden}", "total_steps=300", prefix=cluster.prefix)
+    assert run.metrics[-1]["return/player_0"] < -0.5
 
 
 def test_faults_stacks_and_a_killed_driver(cli, cluster):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Iterator, Mapping
+from dataclasses import dataclass
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,12 +19,15 @@ from asyncrl.envs.build import Built
 from asyncrl.envs.checked import CheckedEnv
 from asyncrl.envs.describe import describe, describe_env
 from asyncrl.envs.infos import InfoReader
-from asyncrl.envs.layers import AgentsWrapper, is_coroutine, is_turn_based
+from asyncrl.envs.layers import AgentsWrapper, is_turn_based, layers
 from asyncrl.envs.observations import LARGEST, Observations
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.envs.values import as_flag, as_info, as_number, as_shaped
 from asyncrl.errors import BadData, ConfigError
 from asyncrl.rollout.data import Array
+
+#: The result of a step that the game has already taken in.
+_HEARD = object()
 
 
 class Transition(NamedTuple):
@@ -65,8 +69,16 @@ class _Moves(AgentsWrapper):
         game = self._game
         movers = [game.agents[number] for number in game.acting]
         if game.roster.turn_based:
-            return self.env.step(actions[movers[0].agent.name])
+            moved = self.env.step(actions[movers[0].agent.name])
+            return self._with_passes(moved) if moved is not None and inspect.isawaitable(moved) else moved
         return self.env.step({each.key: actions[each.agent.name] for each in movers})
+
+    async def _with_passes(self, moved: Awaitable[Any]) -> object:
+        """The passes of finished agents must be awaited too, so the game hears of the step from in here."""
+        await moved
+        for passing in self._game.hear_step(None):
+            await passing
+        return _HEARD
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
@@ -80,13 +92,12 @@ class Game(CheckedEnv):
     """
 
     def __init__(self, built: Built, index: int, first_reset: Any) -> None:
-        if is_turn_based(built.env) and is_coroutine(built.env):
-            raise ConfigError(
-                "A turn-based env cannot be a coroutine. Make its methods plain, or use the parallel API."
-            )
+        self._must_await = is_turn_based(built.env) and any(
+            inspect.iscoroutinefunction(layer.step) for layer in layers(built.env)
+        )
         self.env, self.steps = built.env, 0
         spaces = Spaces(self._describe(built, first_reset))
-        super().__init__(replace(built, coroutine=False), index, first_reset, spaces)
+        super().__init__(built, index, first_reset, spaces)
         self.env, self.roster = _Moves(built.env, self), Roster(spaces.description)
         self.agents = [
             AgentState(i, key, agent, Observations(agent.spaces), InfoReader(built.info_keys, built.info_sums), [])
@@ -112,7 +123,9 @@ class Game(CheckedEnv):
         self.steps, self.returns, self.acting, self.transitions = 0, {}, [], []
         try:
             if self.roster.turn_based:
-                self._next_turn()
+                for _ in self._next_turn():
+                    if self._must_await:
+                        raise BadData("the agent whose turn is first has already finished")
             else:
                 obs, infos = _dicts(result, "reset", ("observations", "infos"))
                 for each in map(self._find, self.built.env.agents):
@@ -124,23 +137,33 @@ class Game(CheckedEnv):
 
     def accept_step(self, result: Any, rows: list[Array], i: int) -> tuple[float, bool, bool]:
         """Returns the mean reward of the transitions, and whether the game is over."""
+        if result is not _HEARD:
+            if self._must_await:
+                self.refuse("step() is a coroutine, and a wrapper around it did not return it. Leave that wrapper out")
+            if result is not None and inspect.iscoroutine(result):
+                self.refuse("step() returned something to await. Declare it `async def`")
+            for _ in self.hear_step(result):
+                pass
+        if not self.acting:
+            self.total_reward = fmean(self.returns.values())
+        reward = sum([transition.reward for transition in self.transitions]) / max(1, len(self.transitions))
+        return reward, not self.acting, False
+
+    def hear_step(self, result: Any) -> Iterator[Any]:
+        """Take in what came of a step. Yields the result of each pass that it makes, which may have to be awaited."""
         self.steps += 1
         for number in self.acting:
             self.agents[number].pending = True
         self.acting, self.transitions = [], []
         try:
             if self.roster.turn_based:
-                self._next_turn()
+                yield from self._next_turn()
             else:
                 self._all_moved(result)
             if not self.acting and (left := next((each for each in self.agents if each.pending), None)):
                 raise BadData(f"agent {left.key!r} left the game, and was neither terminated nor truncated")
         except BadData as error:
             self.refuse(str(error))
-        if not self.acting:
-            self.total_reward = fmean(self.returns.values())
-        reward = sum([transition.reward for transition in self.transitions]) / max(1, len(self.transitions))
-        return reward, not self.acting, False
 
     def check_values(self, rows: list[Array], i: int) -> None:
         """Each agent's were checked as they came."""
@@ -188,7 +211,7 @@ class Game(CheckedEnv):
             elif each in present and not (terminated or truncated) and self.steps != self._limit:
                 self._hear(each, obs.get(key), rewards.get(key, 0.0), False, False, infos.get(key))
 
-    def _next_turn(self) -> None:
+    def _next_turn(self) -> Iterator[Any]:
         """Pass for each finished agent whose turn comes up, until one can move."""
         env = self.built.env
         if self.steps == self._limit:
@@ -206,7 +229,7 @@ class Game(CheckedEnv):
             self._hear(each, *env.last())
             if each.finished:
                 passed.add(each)
-                env.step(None)
+                yield env.step(None)
 
     def _hear(self, each: AgentState, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
         """Take what the env says to one agent. Unless that ends its episode, it moves next."""

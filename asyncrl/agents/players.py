@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from asyncrl import references
 from asyncrl.agents.game import AgentState
 from asyncrl.envs.actions import box_mapping, random_raw_action, raw_columns, with_python_ints
 from asyncrl.envs.interface import takes
@@ -15,6 +16,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.values import as_shaped
 from asyncrl.errors import BadData
 from asyncrl.rollout.data import Array
+from asyncrl.seeds import Seeds
 
 
 class Player(Protocol):
@@ -57,6 +59,13 @@ class ScriptedPlayer:
             return _as_raw(with_python_ints(action), spaces, state.rows[-1][0] if spaces.mask else None)
         except (BadData, LookupError, TypeError) as error:
             raise BadData(f"the script for agent {state.key!r} chose {reprlib.repr(action)}: {error}") from None
+
+
+def untrained_players(source: str | Callable[..., Any], count: int, seeds: Seeds) -> list[Player]:
+    """`count` players for one agent. `source` is `random` or a script."""
+    if source == "random":
+        return [RandomPlayer(int(seeds.at(number))) for number in range(count)]
+    return [ScriptedPlayer(references.load(source))] * count
 
 
 def _as_raw(action: Any, spaces: Spaces, mask: Array | None) -> Array:

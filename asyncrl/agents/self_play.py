@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
 
 from asyncrl.agents.policies import Policies
-from asyncrl.rollout.data import ArraySpec
 from asyncrl.rollout.weights import WeightBoard
 from asyncrl.rollout.writer import Acting
 
@@ -42,16 +41,19 @@ def rated(rating: float, games: int, opponent: float, result: float) -> float:
 
 @dataclass(eq=False)
 class Opponent:
-    """A private copy of one snapshot, with an actor for each policy."""
+    """An actor for each policy. `become` makes them play as the snapshot at that place in the pool."""
 
-    board: WeightBoard
-    actors: list[Acting]
+    actors: Sequence[Acting]
+    become: Callable[[int], object]
+    #: The place and the version of its snapshot.
+    place: int = 0
+    version: int = 0
     rating: float = 0.0
-    begun: int = 0
-    playing: int = 0
+    begun: float = math.inf
+    playing: set[Match] = field(default_factory=set)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Match:
     """A game in which `side` learns, and `opponent` acts for the other agents."""
 
@@ -65,44 +67,37 @@ class Matchmaker:
     """
 
     def __init__(
-        self,
-        policies: Policies,
-        pool: list[WeightBoard],
-        specs: dict[str, ArraySpec],
-        actors_on: Callable[[WeightBoard], list[Acting]],
-        envs: int,
-        seed: int,
+        self, policies: Policies, pool: list[WeightBoard], new_opponent: Callable[[], Opponent], envs: int, seed: int
     ) -> None:
-        self._policies, self._pool, self._specs, self._actors_on = policies, pool, specs, actors_on
+        self._policies, self._pool = policies, pool
         self._random, self._turn = np.random.default_rng(seed), _GAMES_PER_ENV * envs
         self._share = policies.self_play
         self._unjudged = _GAMES_TO_JUDGE if policies.only_if_zero_sum else 0
-        self._opponents: list[Opponent] = []
+        self._opponents = [new_opponent(), new_opponent()] if self._share else []
         self._results: deque[list[float]] = deque(maxlen=1000)
 
     def begin(self) -> Match | None:
         """None is a game in which all agents learn."""
         if not self._share or self._unjudged or self._random.random() >= self._share:
             return None
-        if not (snapshots := [board for board in self._pool if board.latest]):
+        if not (places := [place for place, board in enumerate(self._pool) if board.latest]):
             return None
-        while len(self._opponents) < 2:
-            board = WeightBoard(self._specs, 1, np.zeros)
-            self._opponents.append(Opponent(board, self._actors_on(board), begun=self._turn))
         if self._opponents[0].begun >= self._turn and not self._opponents[1].playing:
             self._opponents.reverse()
-            self._load(self._opponents[0], snapshots[self._random.integers(len(snapshots))])
+            self._load(self._opponents[0], places[self._random.integers(len(places))])
         opponent, sides = self._opponents[0], self._policies.sides
         opponent.begun += 1
-        opponent.playing += 1
-        return Match(opponent, sides[self._random.integers(len(sides))])
+        opponent.playing.add(match := Match(opponent, sides[self._random.integers(len(sides))]))
+        return match
 
     def end(self, match: Match | None, returns: Mapping[int, float] | None) -> None:
         """There are no `returns` if a fault cut the game."""
         if match:
-            match.opponent.playing -= 1
-            if returns:
-                self._results.append([match.opponent.rating, score(returns, match.side)])
+            opponent = match.opponent
+            opponent.playing.discard(match)
+            # The inference server follows a place in the pool, where another snapshot may have come meanwhile.
+            if returns and self._pool[opponent.place].latest == opponent.version:
+                self._results.append([opponent.rating, score(returns, match.side)])
         elif self._unjudged and returns and any(returns.values()):
             self._unjudged -= 1
             if abs(sum(returns.values())) > 1e-6 * max(map(abs, returns.values())):
@@ -112,10 +107,9 @@ class Matchmaker:
         """Results travel to the learner with the episodes that end next, one with each."""
         return self._results.popleft() if self._results else _NO_RESULT
 
-    def _load(self, opponent: Opponent, snapshot: WeightBoard) -> None:
-        def copy(weights: Mapping[str, np.ndarray]) -> None:
-            opponent.board.publish(weights)
+    def _load(self, opponent: Opponent, place: int) -> None:
+        def read_rating(weights: Mapping[str, np.ndarray]) -> None:
             opponent.rating = float(weights[RATING][0])
 
-        snapshot.read(copy)
-        opponent.begun = 0
+        opponent.place, opponent.version, opponent.begun = place, self._pool[place].read(read_rating), 0
+        opponent.become(place)

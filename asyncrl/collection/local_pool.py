@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 
-from asyncrl.agents.roster import has_agents
 from asyncrl.collection.inference.handle import InferenceHandle
 from asyncrl.collection.placement import (
     Placement,
-    for_agents,
     most_workers,
     place,
     regroup,
@@ -60,8 +58,6 @@ class LocalPool(Pool):
 
     def place(self, probe: EnvProbe, *, gpu: bool) -> Placement:
         placement = place(self.context.config, probe.timing, self.context.cores, coroutine=probe.coroutine, gpu=gpu)
-        if has_agents(probe.spaces):
-            placement = for_agents(self.context.config, placement, self.context.cores)
         if placement.central:
             self._start_inference()
         self._grow(placement.workers)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from asyncrl.config import Config
 from asyncrl.config.schema import MOST_WORKERS
+from asyncrl.config.sources import names_run
 from asyncrl.envs.health import WorkerLife
 from asyncrl.envs.messages import StepTiming
-from asyncrl.errors import ConfigError
 from asyncrl.units import duration, plural
 
 DEFAULT_ENVS = 16
@@ -63,6 +63,8 @@ def place(
         workers = max(1, min(cores, math.ceil(envs * timing.wall_s / _WORTHWHILE_ROUND_S)))
         reason = f"a step takes {duration(timing.wall_s)} of CPU, on {cores} cores"
     workers, per_core = workers if config.deterministic else max(workers, nodes), _MOST_WAITERS_PER_CORE if waits else 1
+    if any(map(names_run, config.agents.fixed.values())):  # each worker loads torch for that run's policy
+        workers = min(workers, most_workers(cores, central=False))
     workers = min(workers, envs, MOST_WORKERS) if config.is_auto("workers.count") else config.workers.count
     may_split = config.is_auto("workers.count")
     if not config.is_auto("workers.inference"):
@@ -72,14 +74,6 @@ def place(
     if central and gpu:
         reason += "; the model is large and there is a GPU"
     return Placement(workers, central, reason, per_core, may_split, may_centralise=True)
-
-
-def for_agents(config: Config, placement: Placement, cores: int) -> Placement:
-    """The inference server holds one policy, so with several agents each worker has its own copies."""
-    if config.workers.inference == "central":
-        raise ConfigError("workers.inference=central does not work with several agents. Leave it out.")
-    workers = min(placement.workers, most_workers(cores, central=False)) if placement.may_split else placement.workers
-    return replace(placement, workers=workers, central=False, may_centralise=False)
 
 
 def regroup(

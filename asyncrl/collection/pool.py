@@ -25,11 +25,15 @@ _MOST_INFO_NAMES = 1000
 
 @dataclass(frozen=True)
 class CollectionPlan:
-    """`model` is the pickled config, from which a worker builds a policy of its own."""
+    """`model` is the pickled config, from which a worker builds a policy of its own.
+
+    With several agents, `lineup` is their pickled `Lineup`. Both may name the user's code.
+    """
 
     arena: ArenaPlan
     model: bytes
     lockstep: bool
+    lineup: bytes | None = None
 
 
 class SlotSource(Protocol):

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import BaseModel
 
@@ -116,6 +116,11 @@ def fixed_player(player: Any, folder: Path) -> Any:
 def names_code(text: str) -> bool:
     """Whether it is `module:name` or `file.py:name`, and not a path."""
     return re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", text) is not None
+
+
+def names_run(player: Any) -> TypeGuard[str]:
+    """Whether a value of `agents.fixed` is a run directory or a checkpoint."""
+    return isinstance(player, str) and player != "random" and not names_code(player)
 
 
 def map_code(settings: Settings, change: Callable[[Any], Any]) -> Settings:

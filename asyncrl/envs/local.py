@@ -89,7 +89,7 @@ class LocalEnvs:
 
         with self.simulators.building(index):
             env, rows = run_at_once(self.open_through(call, index))
-        if self._reset_was_awaited and not isinstance(env, Game):  # games take turns to be awaited
+        if self._reset_was_awaited:
             env.built = replace(env.built, coroutine=True)
         return env, rows
 

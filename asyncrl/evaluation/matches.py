@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from asyncrl.agents.game import Game
-from asyncrl.agents.players import Player
+from asyncrl.agents.players import Player, untrained_players
 from asyncrl.agents.policies import fixed_agents
-from asyncrl.agents.roster import has_agents
+from asyncrl.agents.roster import Agent, has_agents
 from asyncrl.agents.self_play import score
 from asyncrl.config import Config
 from asyncrl.config.fields import Code
+from asyncrl.config.sources import names_run
 from asyncrl.envs.actions import ActionDecoder
 from asyncrl.envs.local import LocalEnvs
-from asyncrl.errors import ConfigError, Phase
+from asyncrl.errors import CheckpointError, ConfigError, Phase
 from asyncrl.evaluation.messages import Episode
 from asyncrl.evaluation.video import Recorder
-from asyncrl.policy.agents import AgentPolicy, TrainedPlayer, fixed_players, trained_agents
+from asyncrl.policy.agents import AgentPolicy, TrainedPlayer, trained_agents, trained_players
 from asyncrl.seeds import Seeds
+from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 
 
@@ -39,7 +42,7 @@ class Matches:
         for number, agent in enumerate(agents):
             if number in fixed:
                 if not against:
-                    self._players[number] = fixed_players(fixed[number], agent, config, 1, Seeds(0), sample=True)[0]
+                    self._players[number] = _player(fixed[number], agent, config, sample=True)
             elif name := trained.get(agent.name):
                 if name not in policies:
                     policies[name] = AgentPolicy(checkpoint, agent.name, trust_code=True, encoder=config.model.encoder)
@@ -55,7 +58,7 @@ class Matches:
             self._sides = [*groups.values()] if len(groups) > 1 or fixed else [[number] for number in ours]
             for number, agent in enumerate(agents):
                 if any(number not in side for side in self._sides):
-                    self._rivals[number] = fixed_players(against, agent, config, 1, Seeds(0), sample=sample)[0]
+                    self._rivals[number] = _player(against, agent, config, sample=sample)
             if not self._rivals:
                 raise ConfigError("--against needs an env with at least two agents.")
 
@@ -94,3 +97,12 @@ class Matches:
             {game.roster.names[agent]: total for agent, total in by_agent.items()},
             score(game.returns, side) if self._rivals else None,
         )
+
+
+def _player(source: Code, agent: Agent, config: Config, *, sample: bool) -> Player:
+    if not names_run(source):
+        return untrained_players(source, 1, Seeds(0))[0]
+    try:
+        return trained_players(checkpoints.find(Path(source))[0], agent, config, 1, Seeds(0), sample=sample)[0]
+    except CheckpointError as error:
+        raise ConfigError(f"Agent {agent.name} cannot be played: {error}") from None

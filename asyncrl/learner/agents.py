@@ -132,9 +132,8 @@ class AgentsLearner:
             member.learner.close()
 
     def update(self, columns: list[int]) -> Updated:
-        arena, places = self._arena, np.array(columns)
-        owners, latest = arena.rollouts.envs[places], arena.weights.latest
-        arrived = [gather(shared.rollouts, places[owners == number]) for number, shared in enumerate(arena.policies)]
+        arena, latest = self._arena, self._arena.weights.latest
+        arrived = [gather(*part) for part in arena.by_policy(columns)]
         before = [member.learner.state for member in self._members]
         try:
             lags = self._learn(arrived)

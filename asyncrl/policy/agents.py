@@ -6,24 +6,22 @@ import copy
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl import references
 from asyncrl.agents.game import AgentState
-from asyncrl.agents.players import Player, RandomPlayer, ScriptedPlayer
+from asyncrl.agents.players import Player
 from asyncrl.agents.policies import STATE
 from asyncrl.agents.roster import Agent, Roster, has_agents
 from asyncrl.config import Config
 from asyncrl.config.fields import Code
-from asyncrl.config.sources import from_text, names_code
+from asyncrl.config.sources import from_text
 from asyncrl.config.stored import dump
 from asyncrl.envs.visible import Visible
-from asyncrl.errors import CheckpointError, ConfigError
+from asyncrl.errors import ConfigError
 from asyncrl.models.base import Model
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.inputs import InputReader
@@ -31,7 +29,6 @@ from asyncrl.policy.runner import ModelRunner
 from asyncrl.policy.saved import Policy, code_in, read_tensors
 from asyncrl.rollout.data import Array
 from asyncrl.seeds import Seeds
-from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 
 
@@ -147,21 +144,15 @@ class TrainedPlayer:
         return np.array(self._policy.last_raw_action)
 
 
-def fixed_players(source: Code, agent: Agent, run: Config, count: int, seeds: Seeds, *, sample: bool) -> list[Player]:
-    """`count` players for that agent. `source` is `random`, a script, or a run directory or checkpoint file."""
-    if source == "random":
-        return [RandomPlayer(int(seeds.at(number))) for number in range(count)]
-    if not isinstance(source, str) or names_code(source):
-        return [ScriptedPlayer(references.load(source))] * count
-    try:
-        checkpoint, _ = checkpoints.find(Path(source))
-        # No code is imported on that checkpoint's word alone.
-        trusted = all(
-            name in (run.algo.name, run.model.encoder) for name in code_in(from_text(checkpoint.meta["config"]))
+def trained_players(
+    checkpoint: Checkpoint, agent: Agent, run: Config, count: int, seeds: Seeds, *, sample: bool
+) -> list[Player]:
+    """`count` players for that agent, from another run's checkpoint."""
+    # No code is imported on that checkpoint's word alone.
+    if any(name not in (run.algo.name, run.model.encoder) for name in code_in(from_text(checkpoint.meta["config"]))):
+        raise ConfigError(
+            f"Agent {agent.name} cannot be played: {checkpoint.path} uses an encoder or an algorithm of its own that "
+            "this run does not use."
         )
-        if not trusted:
-            raise CheckpointError(f"{source} uses an encoder or an algorithm of its own that this run does not use.")
-        policy = policy_in(checkpoint, agent.name if has_agents(checkpoint.meta["spaces"]) else None, trust_code=True)
-    except CheckpointError as error:
-        raise ConfigError(f"Agent {agent.name} cannot be played: {error}") from None
+    policy = policy_in(checkpoint, agent.name if has_agents(checkpoint.meta["spaces"]) else None, trust_code=True)
     return [TrainedPlayer(policy, agent, int(seeds.at(number)), sample=sample) for number in range(count)]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from mmap import mmap
 
 import numpy as np
 
-from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate
+from asyncrl.rollout.data import Allocate, Array, Rollout, Shapes, allocate, gather, scatter
 from asyncrl.rollout.inference_buffers import InferenceBuffers
 from asyncrl.rollout.weights import WeightBoard
 from asyncrl.rollout.writer import OpenColumns
@@ -22,6 +23,7 @@ class PolicyArena:
 
     open_columns: OpenColumns
     rollouts: Rollout[Array]
+    inference: InferenceBuffers
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,25 @@ class Arena:
     inference: InferenceBuffers
     policies: list[PolicyArena]
     pool: list[WeightBoard]
+
+    @property
+    def boards(self) -> list[WeightBoard]:
+        return [self.weights, *self.pool]
+
+    def by_policy(self, columns: Sequence[int]) -> list[tuple[Rollout[Array], Array]]:
+        """Each policy's store, with those of these full columns that are its own."""
+        places = np.asarray(columns, int)
+        owners = self.rollouts.envs[places]
+        return [(policy.rollouts, places[owners == number]) for number, policy in enumerate(self.policies)]
+
+    def pack(self, columns: Sequence[int]) -> list[Rollout[Array]]:
+        """A copy of full columns, for another machine."""
+        return [gather(self.rollouts, columns), *(gather(*part) for part in self.by_policy(columns))]
+
+    def unpack(self, packed: list[Rollout[Array]], columns: Sequence[int]) -> None:
+        scatter(packed[0], self.rollouts, columns)
+        for batch, (store, places) in zip(packed[1:], self.by_policy(columns), strict=True):
+            scatter(batch, store, places.tolist())
 
 
 @dataclass(frozen=True)
@@ -67,6 +88,7 @@ class ArenaPlan:
                 PolicyArena(
                     OpenColumns(shapes, self.steps, self.envs * agents, new),
                     allocate(shapes, self.steps, self.columns, new),
+                    InferenceBuffers(shapes, self.envs * agents, new),
                 )
                 for shapes, agents in self.shapes.policies
             ],

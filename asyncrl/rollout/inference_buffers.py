@@ -7,8 +7,9 @@ import struct
 from asyncrl.rollout.data import Allocate, Shapes
 
 TOKEN_BYTES = 16
-#: A request names its first row and its number of rows. The reply is the version of the weights.
-REQUEST = struct.Struct("!II")
+#: A request names a policy, a board of weights, its first row and its number of rows. The first two are 0 unless there
+#: are several agents. The reply is the version of the weights.
+REQUEST = struct.Struct("!IIII")
 REPLY = struct.Struct("!q")
 
 

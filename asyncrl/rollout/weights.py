@@ -44,7 +44,7 @@ class WeightBoard:
         self._latest[0] = version
         return version
 
-    def read(self, copy: Callable[[Mapping[str, Array]], None], version: int | None = None) -> int:
+    def read(self, copy: Callable[[Mapping[str, Array]], object], version: int | None = None) -> int:
         """Have `copy` take that version, or else the latest, and return which it was."""
         while True:
             version = version or self.latest

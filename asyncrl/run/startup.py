@@ -9,6 +9,7 @@ import cloudpickle
 
 from asyncrl.agents.roster import has_agents
 from asyncrl.collection.ledger import Ledger
+from asyncrl.collection.lineup import Lineup
 from asyncrl.collection.placement import share_envs
 from asyncrl.collection.pool import CollectionPlan, Pool
 from asyncrl.collection.slots import Slots
@@ -34,8 +35,6 @@ class Startup:
         pool.begin(tasks)
 
         probe = await pool.probe.get()
-        if has_agents(probe.spaces) and context.config.cluster.address:
-            raise ConfigError("An env with several agents runs on one machine only. Leave cluster.address out.")
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
         large = sum(leaf.size for leaf in Spaces(probe.spaces).observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
@@ -50,6 +49,9 @@ class Startup:
         self.chosen = {key: value for key, value in machine.items() if context.config.is_auto(key)}
         context.config = config = context.config.filled(machine).updated(prepared.settings)
 
+        lineup = None
+        if has_agents(probe.spaces):
+            lineup = cloudpickle.dumps(await context.children.blocking(Lineup.read, probe.spaces, config))
         lag, envs = config.algo.max_policy_lag, config.env.count
         lockstep = config.deterministic or lag == 0
         widths = [len(share) * prepared.shapes.streams for share in share_envs(envs, placement.workers)]
@@ -58,7 +60,7 @@ class Startup:
         _check_memory(arena)
         context.children.segment.resize(arena.size)
         pool.slots = Slots(ledger, lockstep=lockstep)
-        pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), lockstep))
+        pool.adopt(CollectionPlan(arena, cloudpickle.dumps(context.model_config), lockstep, lineup))
         self.summary = {**machine, "env.count": envs, "reason": placement.reason, "model": prepared.model}
         self.summary["parameters"] = prepared.parameters
         if prepared.agents:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from asyncrl.collection.ledger import Slot
 from asyncrl.collection.placement import Placement
@@ -16,6 +17,9 @@ from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 from asyncrl.seeds import Seeds
 from asyncrl.telemetry.status import Stack, WorkerStatus
+
+#: References into Ray's object store, by the number of a board in the arena and a version on it.
+Weights = dict[tuple[int, int], Any]
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class NodeReport:
     #: By worker: how many columns it asks for, and how many it has filled of the slot that it gives back.
     asking: dict[int, int] = field(default_factory=dict)
     filled: dict[int, int] = field(default_factory=dict)
-    rollouts: Rollout[Array] | None = None
+    rollouts: list[Rollout[Array]] | None = None
     faults: list[tuple[Fault, dict[str, bool]]] = field(default_factory=list)
     messages: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)

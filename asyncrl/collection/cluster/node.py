@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from asyncrl.collection.cluster.messages import NodeAssignment, NodeCommands, NodeReport
+from asyncrl.collection.cluster.messages import NodeAssignment, NodeCommands, NodeReport, Weights
 from asyncrl.collection.cluster.sources import unpack_code
 from asyncrl.collection.cluster.variables import drop_rays_thread_count
 from asyncrl.collection.ledger import Slot
@@ -28,7 +28,6 @@ from asyncrl.process.serve import first_fault
 from asyncrl.process.supervised import Supervised, watch_memory
 from asyncrl.process.timing import StillTimer
 from asyncrl.rollout.arena import Arena
-from asyncrl.rollout.data import gather
 from asyncrl.telemetry.events import Events
 
 _BEAT_S = 0.25
@@ -51,18 +50,17 @@ class NodeAgent:
         self._closing = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
 
-    async def tell(self, commands: NodeCommands, weights: dict[int, Any]) -> None:
-        """`weights` are references into Ray's object store, by version."""
+    async def tell(self, commands: NodeCommands, weights: Weights) -> None:
         self._messages_heard += 1
         try:
             await self._obey(commands, weights)
         except Exception as error:  # nobody reads this call's result
             self._relay.fail(first_fault(error))
 
-    async def _obey(self, commands: NodeCommands, weights: dict[int, Any]) -> None:
+    async def _obey(self, commands: NodeCommands, weights: Weights) -> None:
         async with self._relay.in_order:
-            for version, reference in weights.items():
-                self._relay.arena.weights.publish(await reference, version)
+            for (board, version), reference in weights.items():
+                self._relay.arena.boards[board].publish(await reference, version)
             for worker, slot in commands.slots.items():
                 self._relay.grant(worker, slot)
         self._config = commands.config or self._config
@@ -88,7 +86,7 @@ class NodeAgent:
         self._relay.news.answers = answers
         self._relay.has_news.set()
 
-    async def report(self, commands: NodeCommands, weights: dict[int, Any]) -> NodeReport:
+    async def report(self, commands: NodeCommands, weights: Weights) -> NodeReport:
         """`tell`, then wait a moment for news. With none, it is a heartbeat."""
         await self.tell(commands, weights)
         self._running = self._running or asyncio.create_task(self._run())
@@ -170,6 +168,8 @@ class _Relay(Events):
 
     pool: _NodePool
     arena: Arena
+    #: How many each env has.
+    streams: int
     mirror = ""
 
     def __init__(self, assignment: NodeAssignment) -> None:
@@ -184,7 +184,7 @@ class _Relay(Events):
         report, self.news = self.news, NodeReport()
         self.has_news.clear()
         if self._filled:
-            report.rollouts, self._filled = gather(self.arena.rollouts, self._filled), []
+            report.rollouts, self._filled = self.arena.pack(self._filled), []
         return report
 
     def acquire(self, worker: int, width: int) -> asyncio.Future[Slot]:
@@ -195,9 +195,10 @@ class _Relay(Events):
         return future
 
     def grant(self, worker: int, slot: Slot) -> None:
-        """Here a worker's columns are numbered like its envs. They are copied out before it gets its next slot."""
+        """Here a worker's columns are numbered like its streams. They are copied out before it gets its next slot."""
         envs = next(each.envs for each in self.pool.workers if each.number == worker)
-        self._holding[worker] = columns = envs[: len(slot.columns)]
+        first = envs.start * self.streams
+        self._holding[worker] = columns = range(first, first + len(slot.columns))
         if (future := self._asked.pop(worker)).done():
             self.give_back(worker, 0)
         else:
@@ -242,13 +243,14 @@ class _NodePool(LocalPool):
         self._tasks, assignment = tasks, self._assignment
         if assignment.plan:
             probe, placement, plan = assignment.plan
-            arena = replace(plan.arena, columns=plan.arena.envs)
+            arena = replace(plan.arena, columns=plan.arena.envs * plan.arena.shapes.streams)
             self.context.children.segment.resize(arena.size)
             self.probe.settle(probe)
             self.placement.settle(placement)
             self.adopt(replace(plan, arena=arena))
-            self._relay.arena = self.arena
-            self.arena.open_columns.store.incarnations[:] = assignment.number << _AGENT_BITS
+            self._relay.arena, self._relay.streams = self.arena, arena.shapes.streams
+            for columns in (self.arena.open_columns, *(policy.open_columns for policy in self.arena.policies)):
+                columns.store.incarnations[:] = assignment.number << _AGENT_BITS
             if placement.central:
                 self._start_inference()
         for number, envs in assignment.workers.items():

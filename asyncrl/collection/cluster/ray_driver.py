@@ -25,7 +25,6 @@ from asyncrl.process.serve import Service
 from asyncrl.process.system import Segment
 from asyncrl.process.timing import StillTimer
 from asyncrl.rollout.arena import ArenaPlan
-from asyncrl.rollout.data import scatter
 
 _LOOK_S = 1.0
 _LEAST_START_S = 120.0
@@ -42,6 +41,8 @@ class _Agent:
     silence: StillTimer = field(default_factory=StillTimer)
     slots: dict[int, Sequence[int]] = field(default_factory=dict)
     versions: set[int] = field(default_factory=set)
+    #: The version that it has of each of self-play's boards.
+    snapshots: dict[int, int] = field(default_factory=dict)
 
 
 class RayDriver(Service):
@@ -117,19 +118,24 @@ class RayDriver(Service):
         """Weights go with the first slot that needs them, so a node that has stalled is sent none."""
         agent.slots |= {worker: slot.columns for worker, slot in commands.slots.items()}
         wanted = {slot.version or self._arena.weights.latest for slot in commands.slots.values()}
-        weights = dict(self._stored(version) for version in sorted(wanted - agent.versions))
-        agent.versions = {*sorted({*agent.versions, *weights})[-2:]} if weights else agent.versions
+        weights = dict(self._stored(0, version) for version in sorted(wanted - agent.versions))
+        agent.versions = {*sorted({*agent.versions, *(version for _, version in weights)})[-2:]}
+        for board, snapshot in enumerate(self._arena.pool if commands.slots else [], 1):
+            if (version := snapshot.latest) != agent.snapshots.get(board, 0):
+                agent.snapshots[board] = version
+                weights.update([self._stored(board, version)])
         # A call costs Ray about a millisecond of CPU, so commands go with the request for the next report if they can.
         if agent.call is None:
             agent.call = agent.actor.report.remote(commands, weights)
         else:
             agent.actor.tell.remote(commands, weights)
 
-    def _stored(self, version: int) -> tuple[int, Any]:
+    def _stored(self, board: int, version: int) -> tuple[tuple[int, int], Any]:
         """A copy for one node alone. Ray might fetch a shared one from another node, and wait if that has frozen."""
         copy: dict[str, Any] = {}
-        version = self._arena.weights.read(lambda found: copy.update({k: v.copy() for k, v in found.items()}), version)
-        return version, ray.put(copy)
+        source = self._arena.boards[board]
+        version = source.read(lambda found: copy.update({k: v.copy() for k, v in found.items()}), version)
+        return (board, version), ray.put(copy)
 
     def _listen(self, wait_s: float) -> Incoming:
         incoming, calls = Incoming(), [agent.call for agent in self._agents.values()]
@@ -163,7 +169,7 @@ class RayDriver(Service):
             agent.call = None
             if report.rollouts:
                 columns = [column for worker, count in report.filled.items() for column in agent.slots[worker][:count]]
-                scatter(report.rollouts, self._arena.rollouts, columns)
+                self._arena.unpack(report.rollouts, columns)
         report.rollouts = None
         return report
 

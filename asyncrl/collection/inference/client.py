@@ -14,11 +14,13 @@ _BEAT_S = 0.1
 
 
 class InferenceClient:
-    """Asks the inference server, and keeps asking while a dead one is replaced. That wait is the server's deadline."""
+    """One policy on the inference server. `board` is the number in the arena of the weights that it acts with."""
 
-    def __init__(self, buffers: InferenceBuffers, first_row: int, heartbeat: Heartbeat) -> None:
-        self._buffers, self._first, self._heartbeat = buffers, first_row, heartbeat
-        self._connection: socket.socket | None = None
+    def __init__(
+        self, connection: InferenceConnection, buffers: InferenceBuffers, first_row: int, policy: int = 0
+    ) -> None:
+        self._connection, self._buffers, self._first, self._policy = connection, buffers, first_row, policy
+        self.board = 0
 
     def pin(self, version: int | None) -> None:
         """The server always uses the latest weights."""
@@ -28,19 +30,29 @@ class InferenceClient:
         for leaf, values in zip(buffers.obs, obs, strict=True):
             leaf[rows] = values
         buffers.state[rows], buffers.envs[rows] = state, envs
+        version = self._connection.ask(REQUEST.pack(self._policy, self.board, self._first, len(state)))
+        return buffers.actions[rows], buffers.behaviour[rows], buffers.next_state[rows], version
+
+
+class InferenceConnection:
+    """Asks the inference server, and keeps asking while a dead one is replaced. That wait is the server's deadline."""
+
+    def __init__(self, buffers: InferenceBuffers, heartbeat: Heartbeat) -> None:
+        self._buffers, self._heartbeat = buffers, heartbeat
+        self._connection: socket.socket | None = None
+
+    def ask(self, request: bytes) -> int:
         while True:
             self._heartbeat.proceed(Phase.WAIT)
             try:
-                version = self._ask(len(state))
+                return self._ask(request)
             except OSError:
                 if self._connection is not None:
                     self._connection.close()
                 self._connection = None
                 time.sleep(_BEAT_S / 2)
-            else:
-                return buffers.actions[rows], buffers.behaviour[rows], buffers.next_state[rows], version
 
-    def _ask(self, count: int) -> int:
+    def _ask(self, request: bytes) -> int:
         if self._connection is None:
             if not (port := int(self._buffers.port[0])):
                 raise ConnectionRefusedError
@@ -49,7 +61,7 @@ class InferenceClient:
             self._connection.sendall(self._buffers.token.tobytes())
             if self._connection.getsockname()[1] == port:  # with no listener, a socket can connect to itself
                 raise ConnectionRefusedError
-        self._connection.sendall(REQUEST.pack(self._first, count))
+        self._connection.sendall(request)
         reply = b""
         while len(reply) < REPLY.size:
             try:

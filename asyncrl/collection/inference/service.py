@@ -1,4 +1,4 @@
-"""One policy for all workers: it answers whichever requests are ready, as one batch."""
+"""One copy of each policy for all workers: it answers whichever requests are ready, as one batch."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from asyncrl.agents.policies import Policies
+from asyncrl.agents.roster import has_agents
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import Phase
@@ -24,6 +26,7 @@ from asyncrl.rollout.inference_buffers import REPLY, REQUEST, TOKEN_BYTES
 from asyncrl.seeds import Seeds
 
 _BEAT_S = 0.1
+_Requests = list[tuple[socket.socket, range]]
 
 
 @dataclass
@@ -38,21 +41,27 @@ class InferenceServer(Service):
         self.heartbeat.enter(Phase.MODEL)
         torch.set_num_threads(1)
         arena = plan.open(segment.map())
+        self._arena, self._config, self._seeds = arena, config, seeds
         self._buffers = buffers = arena.inference
-        device = choose_device(config.learner.device, large=True)
-        actor = Actor(config, Spaces(spaces), arena.weights, int(seeds), device)
+        self._device = choose_device(config.learner.device, large=True)
+        #: By policy and board. Those of self-play's snapshots are built when they are first asked for.
+        self._actors: dict[tuple[int, int], Actor] = {}
+        if has_agents(spaces):
+            self._policies = Policies(spaces, config).learning
+        else:
+            self._actors[0, 0] = Actor(config, Spaces(spaces), arena.weights, int(seeds), self._device)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, selectors.DefaultSelector() as selector:
             selector.register(listener, selectors.EVENT_READ)
             buffers.token[:] = list(secrets.token_bytes(TOKEN_BYTES))
             buffers.port[0] = listener.getsockname()[1]
             while True:
                 self.heartbeat.proceed(Phase.LOOP)
-                if requests := self._gather(selector, listener):
-                    self.heartbeat.enter(Phase.POLICY)
-                    self._answer(actor, requests)
+                for (policy, board), requests in self._gather(selector, listener).items():
+                    self._answer(policy, board, requests)
 
-    def _gather(self, selector: selectors.BaseSelector, listener: socket.socket) -> list[tuple[socket.socket, range]]:
-        requests = []
+    def _gather(self, selector: selectors.BaseSelector, listener: socket.socket) -> dict[tuple[int, int], _Requests]:
+        """By policy and board."""
+        requests: dict[tuple[int, int], _Requests] = {}
         for key, _ in selector.select(_BEAT_S):
             connection, client = key.fileobj, key.data
             assert isinstance(connection, socket.socket)
@@ -65,9 +74,9 @@ class InferenceServer(Service):
                 selector.unregister(connection)
                 connection.close()
             elif client.trusted and len(client.received) == REQUEST.size:
-                first, count = REQUEST.unpack(client.received)
+                policy, board, first, count = REQUEST.unpack(client.received)
                 client.received = b""
-                requests.append((connection, range(first, first + count)))
+                requests.setdefault((policy, board), []).append((connection, range(first, first + count)))
         return requests
 
     def _receive(self, connection: socket.socket, client: _Client) -> bool:
@@ -83,8 +92,18 @@ class InferenceServer(Service):
             return client.trusted
         return bool(data)
 
-    def _answer(self, actor: Actor, requests: list[tuple[socket.socket, range]]) -> None:
-        buffers = self._buffers
+    def _actor_for(self, policy: int, board: int) -> Actor:
+        if (policy, board) not in self._actors:
+            self.heartbeat.enter(Phase.MODEL)
+            spec, weights, seed = self._policies[policy], self._arena.boards[board], self._seeds.at(policy, board)
+            config = spec.config(self._config)
+            self._actors[policy, board] = Actor(config, spec.spaces, weights, int(seed), self._device, f"{spec.name}/")
+        return self._actors[policy, board]
+
+    def _answer(self, policy: int, board: int, requests: _Requests) -> None:
+        actor = self._actor_for(policy, board)
+        self.heartbeat.enter(Phase.POLICY)
+        buffers = self._arena.policies[policy].inference if self._arena.policies else self._buffers
         rows = np.array([row for _, wanted in requests for row in wanted])
         obs = [leaf[rows] for leaf in buffers.obs]
         actions, behaviour, state, version = actor.act(obs, buffers.state[rows], buffers.envs[rows])

@@ -144,7 +144,7 @@ class WorkerHandle(EnvGroup["Worker"]):
         if local:
             await child.call(worker.import_torch)
         plan = await pool.plan.get()
-        job = Assignment(plan.arena, plan.model if local else None, plan.lockstep)
+        job = Assignment(plan.arena, plan.model, plan.lockstep, plan.lineup, central=not local)
         await child.call(worker.attach, context.children.segment, job)
         self._begin_life()
 

@@ -9,8 +9,10 @@ from asyncrl.rollout.arena import ArenaPlan
 
 @dataclass(frozen=True)
 class Assignment:
-    """How a worker collects. `model` is the pickled config for a local policy, or None for the inference server."""
+    """How a worker collects: by the run's plan, and with a policy of its own unless inference is `central`."""
 
     arena: ArenaPlan
-    model: bytes | None
+    model: bytes
     lockstep: bool
+    lineup: bytes | None
+    central: bool

@@ -6,9 +6,10 @@ import gc
 import pickle
 import socket
 
-from asyncrl.agents.driver import AgentsDriver
+from asyncrl.agents.driver import AgentsDriver, PlainAgentsDriver
 from asyncrl.agents.roster import has_agents
-from asyncrl.collection.inference.client import InferenceClient
+from asyncrl.agents.streams import AgentStreams
+from asyncrl.collection.inference.client import InferenceClient, InferenceConnection
 from asyncrl.collection.ledger import Slot
 from asyncrl.collection.worker.messages import Assignment
 from asyncrl.envs.checked import CheckedEnv
@@ -33,7 +34,7 @@ _ACTOR_STREAM = 1 << 20
 
 class Worker(EnvService):
     _first: tuple[CheckedEnv, list[Array]] | None = None
-    _driver: Driver | AgentsDriver | None = None
+    _driver: Driver | None = None
 
     def open_first(self, index: int) -> EnvProbe:
         """Build one env, to find out what it is like."""
@@ -49,20 +50,13 @@ class Worker(EnvService):
         self, indices: range, probe: EnvProbe, rules: EnvRules, remembered: list[EnvCall], *, until_all_are_up: bool
     ) -> None:
         """Build the other envs. An env that fails is reported, and tried again later."""
-        kind: type[Driver | AgentsDriver] = VectorDriver if self.envs.maker.recipe.vector else PlainDriver
-        if has_agents(probe.spaces):
-            kind = AgentsDriver
-        elif probe.coroutine:
-            from asyncrl.envs.drivers.coroutine import CoroutineDriver  # asyncio is slow to import
-
-            kind = CoroutineDriver
         self._indices, self._spaces = indices, Spaces(probe.spaces)
         forward_warnings(lambda warning: notify(EnvWarning(warning)))
         self.envs.remembered = {call.key: call for call in remembered}
         if remembered and self._first:  # it was built without them
             self.envs.discard(indices.start)
             self._first = None
-        driver = kind(self.envs, indices, self._spaces, rules, notify)
+        driver = self._kind_of_driver(probe)(self.envs, indices, self._spaces, rules, notify)
         driver.start(self._first)
         self._driver, self._first = driver, None
         driver.build(until_all_are_up=until_all_are_up)
@@ -79,13 +73,15 @@ class Worker(EnvService):
     def attach(self, segment: Segment, job: Assignment) -> None:
         assert self._driver is not None
         arena = job.arena.open(segment.map())
+        self._actor: Acting | AgentStreams
+        self._writer: RolloutWriter | AgentStreams
         if isinstance(self._driver, AgentsDriver):
-            from asyncrl.collection.worker.agents import attach_agents
+            from asyncrl.collection.worker.agents import agent_streams
 
-            assert job.model is not None
             self.heartbeat.enter(Phase.MODEL)
-            config, seeds = pickle.loads(job.model), self.envs.seeds.at(_ACTOR_STREAM)
-            attach_agents(self._driver, config, self._spaces, job.arena, arena, len(self._indices), seeds)
+            seeds = self.envs.seeds.at(_ACTOR_STREAM)
+            self._actor = self._writer = agent_streams(job, arena, self._indices, seeds, self.heartbeat)
+            self._driver.attach_streams(self._writer, lockstep=job.lockstep)
         else:
             self._actor = self._make_actor(job, arena)
             self._writer = RolloutWriter(arena.open_columns, arena.rollouts, self._indices, self._driver.obs)
@@ -96,9 +92,6 @@ class Worker(EnvService):
         """Returns any names that it has found in the envs' infos."""
         assert self._driver is not None
         self._driver.rules = rules
-        if isinstance(self._driver, AgentsDriver):
-            self._driver.fill(slot.columns, slot.version)
-            return take_names()
         self._actor.pin(slot.version)
         self._writer.take_slot(slot.columns)
         try:
@@ -122,9 +115,20 @@ class Worker(EnvService):
             driver.stop()
         super().close()
 
+    def _kind_of_driver(self, probe: EnvProbe) -> type[Driver]:
+        if probe.coroutine:
+            from asyncrl.agents.coroutine_driver import CoroutineAgentsDriver  # asyncio is slow to import
+            from asyncrl.envs.drivers.coroutine import CoroutineDriver
+
+            return CoroutineAgentsDriver if has_agents(probe.spaces) else CoroutineDriver
+        if has_agents(probe.spaces):
+            return PlainAgentsDriver
+        return VectorDriver if self.envs.maker.recipe.vector else PlainDriver
+
     def _make_actor(self, job: Assignment, arena: Arena) -> Acting:
-        if job.model is None:
-            return InferenceClient(arena.inference, self._indices.start, self.heartbeat)
+        if job.central:
+            connection = InferenceConnection(arena.inference, self.heartbeat)
+            return InferenceClient(connection, arena.inference, self._indices.start)
         from asyncrl.policy.actor import Actor
 
         self.heartbeat.enter(Phase.MODEL)

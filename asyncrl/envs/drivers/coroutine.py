@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -151,11 +152,7 @@ class CoroutineDriver(Driver):
         assert env is not None
         task.reward = None
         while True:
-            task.action = self._loop.create_future()
-            if not self._asking:
-                self._loop.call_soon(self._serve)
-            self._asking.append(task)
-            action = await task.action
+            action = await self._ask(task)
             task.has_action = False
             task.step = env.steps + 1
             result = await task.call(Phase.STEP, env.env.step, action)
@@ -173,6 +170,14 @@ class CoroutineDriver(Driver):
                 env.accept_reset(await task.call(Phase.RESET, env.env.reset, seed=None), obs, position)
                 env.check_values(obs, position)
                 writer.start_episode(position)
+
+    def _ask(self, task: EnvTask) -> asyncio.Future[Any]:
+        """For the env's next action."""
+        task.action = self._loop.create_future()
+        if not self._asking:
+            self._loop.call_soon(self._serve)
+        self._asking.append(task)
+        return task.action
 
     def _serve(self) -> None:
         """Commit the steps of the envs that have asked, hand in full columns, and give out actions."""
@@ -220,12 +225,15 @@ class CoroutineDriver(Driver):
     def _give_actions(self) -> None:
         ready, self._ready = self._ready, []
         self._heartbeat.enter(Phase.POLICY)
-        actions = self._act(np.array([task.position for task in ready]))
+        actions = self._actions_for(ready)
         self._heartbeat.enter(Phase.LOOP)
         for task, action in zip(ready, actions, strict=True):
             if not task.action.done():
                 task.action.set_result(action)
                 task.has_action = True
+
+    def _actions_for(self, ready: list[EnvTask]) -> Sequence[Any]:
+        return self._act(np.array([task.position for task in ready]))
 
     def _report_task(self, task: EnvTask, fault: Fault) -> None:
         self._went_down(task.indices)

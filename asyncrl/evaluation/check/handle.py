@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.collection.placement import for_agents, place, with_env_count
+from asyncrl.collection.placement import place, with_env_count
 from asyncrl.config import Config
 from asyncrl.context import Context, SetOnce
 from asyncrl.envs.supervised import EnvProcess
@@ -62,8 +62,6 @@ async def check(context: Context, steps: int, listener: Callable[[Event], None])
 def suggest_settings(config: Config, findings: Findings, cores: int) -> dict[str, Any]:
     config = with_env_count(config)
     placement = place(config, findings.timing, cores, coroutine=findings.coroutine)
-    if findings.agents:
-        placement = for_agents(config, placement, cores)
     settings: dict[str, Any] = {
         "env.count": config.env.count,
         "workers.count": placement.workers,
