@@ -10,7 +10,7 @@ OPEN = ("", "p", "b", "pb")
 
 
 def kuhn_observation(card, history):
-    return np.eye(12, dtype=np.int8)[4 * card + OPEN.index(history)]
+    return 4 * card + OPEN.index(history)
 
 
 def kuhn_payoff(cards, history):
@@ -25,7 +25,7 @@ class Kuhn(AECEnv):
         self.possible_agents, self.metadata = ["player_0", "player_1"], {}
 
     def observation_space(self, agent):
-        return gymnasium.spaces.MultiBinary(12)
+        return Discrete(12)
 
     def action_space(self, agent):
         return Discrete(2)
@@ -34,7 +34,7 @@ class Kuhn(AECEnv):
         if seed is not None:
             self.random = np.random.default_rng(seed)
         self.agents, self.agent_selection = self.possible_agents[:], "player_0"
-        self.cards, self.history = self.random.permutation(3), ""
+        self.cards, self.history = self.random.permutation(3).tolist(), ""
         self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
         self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
         self.infos = {agent: {} for agent in self.agents}

@@ -1,9 +1,9 @@
-"""Scores and speed with several agents, at default settings.
+"""Scores with several agents, at default settings.
 
     python -m benchmarks.agents                                  every row, on three seeds
     python -m benchmarks.agents kuhn spread --seeds 1 --steps 200000 --set algo.lr=3e-4
 
-It prints a line of JSON for each run. It needs the `bench` extra, and `foraging` needs the package lbforaging.
+It prints a line of JSON for each run, and needs the `bench` extra. For speed, see benchmarks/agents_speed.py.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from asyncrl import references
 from asyncrl.config.sources import from_words
 
 OWN = Path(__file__).with_name("agent_envs.py")
+EPISODES = 100
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -87,44 +88,31 @@ def wins(folder, target, steps, seed):
 
 
 def returns(folder, target, steps, seed):
-    episodes = 10 if "pursuit" in target else 100
     return {
-        "return": asyncrl.evaluate(folder, episodes=episodes, sample=True)["return_mean"],
-        "random": play(references.load(target)(), lambda env, agent, obs: env.action_space(agent).sample(), episodes),
+        "return": asyncrl.evaluate(folder, episodes=EPISODES, sample=True)["return_mean"],
+        "random": play(references.load(target)(), lambda env, agent, obs: env.action_space(agent).sample()),
     }
 
 
 def beside_sb3(folder, target, steps, seed):
-    """Stable-Baselines3's PPO through SuperSuit, with one padded policy as its tutorial has it, and 16 envs."""
-    import supersuit
-    import torch
-    from stable_baselines3 import PPO
+    from benchmarks.agents_speed import padded, sb3_ppo
 
-    def padded():
-        return supersuit.pad_action_space_v0(supersuit.pad_observations_v0(references.load(target)()))
-
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)  # SuperSuit's vector env cannot be seeded through Stable-Baselines3
-    vector = supersuit.pettingzoo_env_to_vec_env_v1(padded())
-    vector = supersuit.concat_vec_envs_v1(vector, 16, num_cpus=0, base_class="stable_baselines3")
-    model = PPO("MlpPolicy", vector, n_steps=64, batch_size=256, learning_rate=1e-3, device="cpu")
-    started, cpu = time.perf_counter(), time.process_time()
-    model.learn(steps)
-    done = model.num_timesteps
-    speeds = {"sb3_steps_per_s": done / (time.perf_counter() - started), "sb3_cpu_s": time.process_time() - cpu}
-    peer = play(padded(), lambda env, agent, obs: int(model.predict(obs)[0]), 100)
-    return {**returns(folder, target, steps, seed), "sb3_return": peer, **speeds}
+    cpu = time.process_time()
+    model = sb3_ppo(target, seed).learn(steps)
+    cpu = time.process_time() - cpu
+    peer = play(padded(target), lambda env, agent, obs: int(model.predict(obs)[0]))
+    return {**returns(folder, target, steps, seed), "sb3_return": peer, "sb3_cpu_s": cpu}
 
 
-def play(env, choose, episodes):
+def play(env, choose):
     """The mean return of an agent in a parallel env."""
     total = 0.0
-    for episode in range(episodes):
+    for episode in range(EPISODES):
         obs, _ = env.reset(seed=episode)
         while env.agents:
             obs, rewards, *_ = env.step({agent: choose(env, agent, obs[agent]) for agent in env.agents})
             total += sum(rewards.values())
-    return float(total / episodes / len(env.possible_agents))
+    return float(total / EPISODES / len(env.possible_agents))
 
 
 #: The env, the steps, and what is measured.
@@ -132,10 +120,10 @@ ROWS = {
     "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 1_000_000, worst_cases),
     "connect_four": ("pettingzoo.classic.connect_four_v3:env", 1_000_000, wins),
     "kuhn": (f"{OWN}:Kuhn", 1_000_000, nash_conv),
-    "spread": ("mpe2.simple_spread_v4:parallel_env", 500_000, beside_sb3),
-    "speaker_listener": ("mpe2.simple_speaker_listener_v4:parallel_env", 300_000, beside_sb3),
-    "pursuit": ("pettingzoo.sisl.pursuit_v6:parallel_env", 500_000, returns),
-    "foraging": (f"{OWN}:Foraging", 5_000_000, returns),
+    "spread": ("mpe2.simple_spread_v4:parallel_env", 300_000, beside_sb3),
+    "speaker_listener": ("mpe2.simple_speaker_listener_v4:parallel_env", 200_000, beside_sb3),
+    "zombies": ("pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env", 200_000, returns),
+    "foraging": (f"{OWN}:Foraging", 2_000_000, returns),
 }
 
 
