@@ -33,7 +33,9 @@ def sb3_ppo(target, seed, *, pad=True, processes=0, **settings):
     torch.manual_seed(seed)  # SuperSuit's vector env cannot be seeded through Stable-Baselines3
     vector = supersuit.pettingzoo_env_to_vec_env_v1(padded(target) if pad else references.load(target)())
     vector = supersuit.concat_vec_envs_v1(vector, 16, num_cpus=processes, base_class="stable_baselines3")
-    return PPO("MlpPolicy", vector, **{"n_steps": 64, "batch_size": 256, "learning_rate": 1e-3, **settings}, device="cpu")
+    return PPO(
+        "MlpPolicy", vector, **{"n_steps": 64, "batch_size": 256, "learning_rate": 1e-3, **settings}, device="cpu"
+    )
 
 
 def peer(processes, seconds):

@@ -79,7 +79,13 @@ def audit():
             pytest.param(name, ("agents.critic=central", *more), marks=pytest.mark.slow)
             for name, *more in [
                 ("Together", "workers.count=2", "env.kwargs.crashes=0.0007"),
-                ("InTurn", "workers.count=3", "workers.inference=central", "model.memory=gru", "env.kwargs.crashes=0.002"),
+                (
+                    "InTurn",
+                    "workers.count=3",
+                    "workers.inference=central",
+                    "model.memory=gru",
+                    "env.kwargs.crashes=0.002",
+                ),
                 ("AwaitedInTurn", "workers.count=1", "model.memory=gru"),
                 ("Awaited", "workers.count=1", "log.info_keys=[at_once]"),
             ]
@@ -300,6 +306,17 @@ def test_a_step_that_breaks_the_api_is_refused_by_name(spoil, expected):
     spoil(env.built.env, result)
     with pytest.raises(BadData, match=expected):
         env.accept_step(result, rows, 0)
+
+
+def test_only_gymnasiums_wrappers_are_refused_and_an_error_in_another_is_shown():
+    def broken(env):
+        raise KeyError("its own error")
+
+    with pytest.raises(KeyError, match="its own error"):
+        local(game("Duel"), wrappers=[broken]).open(0)
+    with pytest.raises(ConfigError, match="takes no Gymnasium wrappers"):
+        local(game("Duel"), wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"]).open(0)
+    assert local(game("InTurn"), wrappers=["pettingzoo.utils:OrderEnforcingWrapper"]).open(0)[0].acting == [0]
 
 
 def test_the_pool_spans_the_whole_run_and_comes_back_from_its_tensors():

@@ -12,7 +12,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from asyncrl import references
-from asyncrl.envs.layers import definition, layers, place_of
+from asyncrl.envs.layers import definition, is_pettingzoo, layers, place_of
 from asyncrl.errors import BadData, ConfigError
 
 OLD_API = (
@@ -104,7 +104,8 @@ def wrap(env: Any, wrapper: Callable[..., Any], arguments: dict[str, Any]) -> An
     try:
         wrapped = wrapper(env, **arguments)
     except Exception as error:
-        refuse_other_kinds(env)
+        if is_gymnasium_wrapper(wrapper) or not is_pettingzoo(env):
+            refuse_other_kinds(env)
         if isinstance(error, TypeError) and (misfit := _misfit(wrapper, env, **arguments)):
             raise ConfigError(f"{name} in env.wrappers cannot be called: {misfit}{_example(wrapper)}") from None
         raise
