@@ -31,8 +31,8 @@ PATHS = {
     "ppo, grid and text in a Dict": "minigrid:MiniGrid-Empty-5x5-v0",
     "impala": "Acrobot-v1 algo.name=impala",
     "a2c": "Acrobot-v1 algo.name=a2c",
-    "dqn": "Acrobot-v1 algo.name=dqn",
-    "sac": "Pendulum-v1 algo.name=sac",
+    "dqn": "Acrobot-v1 algo.name=dqn algo.effort=low",
+    "sac": "Pendulum-v1 algo.name=sac algo.effort=low",
 }
 
 

@@ -28,7 +28,7 @@ def ours(workload: Workload, seconds: float, *words: str) -> float:
 
 def steady_speed(words: tuple[str, ...], seconds: float, prefix: tuple[str, ...] = ()) -> float:
     with running(*words[:1], "seed=1", *words[1:], prefix=prefix) as run:
-        if "learner.compile=true" in words:
+        if "learner.compile=true" in words and "learner.device=cuda" not in words:
             run.wait_for(lambda: any(event["event"] == "compile" for event in run.lines("events.jsonl")))
         skipped = len(run.wait_for(run.lines)) - 1
         time.sleep(seconds)
@@ -116,5 +116,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.report:
         sys.exit(report(options.report))
-    for workload_name in options.workloads or WORKLOADS:
+    for workload_name in options.workloads or [name for name in WORKLOADS if name != "pong-wide"]:
         compare(workload_name, options.rounds, options.seconds, options.device, options.set)

@@ -3,4 +3,5 @@ env:
   id: LunarLander-v3
 algo:
   name: dqn
+  effort: low
 total_steps: 500_000

@@ -29,17 +29,24 @@ def build(algo, observation_space=BOX, action_space=None, envs=4, **more):
     return kind(config, described, kind.build_model(config, described), lambda: None)
 
 
+PROBING_DQN = {"name": "dqn", "target_every": 20}
+PROBING_SAC = {"name": "sac", "replay_ratio": 0.125, "initial_temperature": 1e-6, "target_rate": 0.1}
+
+
 def probe_values(folder):
     checkpoint = checkpoints.find(folder)[0]
     settings = Config(**from_text(checkpoint.meta["config"]))
-    algorithm = build(settings.algo, spaces.Discrete(2), TruncationProbe(**settings.env.kwargs).action_space)
+    action_space = TruncationProbe(**settings.env.kwargs).action_space
+    algorithm = build(settings.algo, spaces.Discrete(2), action_space, model=settings.model)
     algorithm.load_state_dict(read_tensors(checkpoint))
     model = algorithm.model
     prepared = model.encoder.prepare([torch.tensor([TruncationProbe.START, TruncationProbe.GOAL])])
     if settings.algo.name == "sac":
-        return algorithm.critics(prepared, torch.zeros(2, 1)).mean(1).tolist()
+        values = algorithm.critics.values.mean(algorithm.critics(prepared, torch.zeros(2, 1))).mean(0)
+        return (values / algorithm.scale_rewards(torch.ones(()))).tolist()
     if settings.algo.name == "dqn":
-        return model.value_of(model(prepared), torch.zeros(2, 1)).tolist()
+        values = model.values.mean(model.q_of(model(prepared), torch.zeros(2, 1)))
+        return (values / algorithm.scale_rewards(torch.ones(()))).tolist()
     return model(Inputs(prepared))[1].tolist()
 
 
@@ -50,8 +57,10 @@ def probe_values(folder):
         ({"name": "ppo", "objective": "kl", "rollout_steps": 16}, 8192),
         ({"name": "impala"}, 40_960),
         ({"name": "a2c"}, 40_960),
-        ({"name": "dqn", "target_every": 20}, 8192),
-        ({"name": "sac", "replay_ratio": 0.125, "initial_temperature": 1e-6, "target_rate": 0.1}, 4096),
+        ({**PROBING_DQN, "effort": "low"}, 8192),
+        ({**PROBING_SAC, "effort": "low"}, 4096),
+        pytest.param({**PROBING_DQN, "replay_ratio": 0.0625, "minibatch_size": 32}, 8192, marks=pytest.mark.slow),
+        pytest.param({**PROBING_SAC, "minibatch_size": 64}, 4096, marks=pytest.mark.slow),
     ],
     ids=lambda value: value["name"] if isinstance(value, dict) else "",
 )

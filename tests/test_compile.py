@@ -17,7 +17,7 @@ from asyncrl.learner.fast.arguments import copied, tensors_in
 from asyncrl.learner.fast.compiler import FACTS, CompiledStep, Mismatch
 from asyncrl.learner.fast.stepper import Stepper
 from asyncrl.learner.service import _trial_batch
-from asyncrl.models.encoders import set_precision
+from asyncrl.models.precision import set_precision
 from asyncrl.models.tensors import to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.rollout import Shapes
@@ -117,7 +117,9 @@ def test_a_cached_library_serves_any_env_count_and_is_not_used_if_it_is_wrong(tm
     def train(envs, compiled):
         """Returns the algorithm, its arguments and the news, after checking its weights against plain steps."""
         (fast, arguments), (plain, _) = (
-            first_step({"name": "dqn"}, NUMBERS, gym.Discrete(2), envs=envs, learner={"compile": compiled})
+            first_step(
+                {"name": "dqn", "effort": "low"}, NUMBERS, gym.Discrete(2), envs=envs, learner={"compile": compiled}
+            )
             for _ in range(2)
         )
         arguments[0].fill_(1e-3)
@@ -150,7 +152,9 @@ ALGORITHMS = [
     ({"name": "impala"}, gym.Discrete(3)),
     ({"name": "a2c"}, NUMBERS),
     ({"name": "dqn"}, gym.MultiDiscrete([2, 3])),
+    ({"name": "dqn", "effort": "low"}, gym.Discrete(3)),
     ({"name": "sac"}, NUMBERS),
+    ({"name": "sac", "effort": "low"}, NUMBERS),
 ]
 
 

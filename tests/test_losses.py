@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
 from asyncrl.models.actor_critic import Inputs
-from asyncrl.models.encoders import set_precision
+from asyncrl.models.precision import set_precision
 from asyncrl.replay.buffer import Transitions
 from tests.test_algorithms import build
 from tests.test_scales import ENVS, STEPS, batch_of
@@ -73,7 +73,7 @@ def test_ppo_descends_the_clipped_objective(continuous):
 
 def test_dqn_picks_with_the_online_network_and_values_with_the_target():
     """Van Hasselt et al. (2016), on the dueling head of Wang et al. (2016)."""
-    algorithm = shaken({"name": "dqn", "max_grad_norm": 1e9}, spaces.Discrete(4))
+    algorithm = shaken({"name": "dqn", "effort": "low", "max_grad_norm": 1e9}, spaces.Discrete(4))
     online, target = copy.deepcopy(algorithm.model.network), algorithm.target.network.network
     batch, weights = transitions(torch.randint(4, (ROWS, 1)).float()), torch.rand(ROWS)
 
@@ -98,7 +98,7 @@ def test_dqn_picks_with_the_online_network_and_values_with_the_target():
 @pytest.mark.parametrize(("centre", "gain"), [(0.0, 1.0), (-0.5, 0.1)])
 def test_sac_follows_its_soft_targets(centre, gain):
     """Equations 3, 5, 7 and 18 of Haarnoja et al. (2018). With a zoom, all is in terms of the zoomed action."""
-    algo = {"name": "sac", "target_rate": 0.2, "max_grad_norm": 1e9}
+    algo = {"name": "sac", "effort": "low", "target_rate": 0.2, "max_grad_norm": 1e9}
     algorithm = shaken(algo, BOX if gain == 1 else spaces.Box(-100, 100, (2,)))
     if gain != 1:
         algorithm.model.zoom.centre[:], algorithm.model.zoom.gain[:] = centre, gain

@@ -189,15 +189,17 @@ def test_the_largest_float_spoils_no_update(algo, model, when):
     assert [(warning.env, warning.detail[:6]) for warning in warnings] == [(6, "reward"), (5, "observ")]
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
-def test_a_run_learns_timestamps_despite_an_outlier_and_so_does_its_export(tmp_path, name):
+@pytest.mark.parametrize(
+    "algo", [{"name": "ppo"}, {"name": "dqn", "effort": "low"}, {"name": "dqn", "replay_ratio": 0.05}], ids=str
+)
+def test_a_run_learns_timestamps_despite_an_outlier_and_so_does_its_export(tmp_path, algo):
     need("onnxruntime")
     import onnxruntime
 
     from asyncrl.policy.export import export
 
     form = {"unit": 100, "offset": 1_700_000_000_000, "dtype": "int64"}
-    settings = {"env": {"kwargs": {**form, "wild": -1e6}}, "algo": {"name": name}, "workers": {"count": 1}}
+    settings = {"env": {"kwargs": {**form, "wild": -1e6}}, "algo": algo, "workers": {"count": 1}}
     asyncrl.train(f"{ENVS_FILE}:Cue", dir="run", total_steps=6144, seed=0, deterministic=True, **settings)
     told = [event["message"] for event in read_lines(tmp_path / "run/events.jsonl") if event["event"] == "warning"]
     assert len(told) == 2 and "(env 1) gave an outlier: reward is -1e+06 near step" in told[0]
@@ -258,10 +260,17 @@ def test_tiny_noise_gives_small_and_finite_updates():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps"), [("ppo", 30_000), ("sac", 3000)])
+@pytest.mark.parametrize(
+    ("algo", "steps"),
+    [
+        ({"name": "ppo"}, 30_000),
+        ({"name": "sac", "effort": "low"}, 3000),
+        ({"name": "sac", "minibatch_size": 32}, 1500),
+    ],
+)
 @pytest.mark.parametrize("need", [1, 900])
-def test_a_wide_box_is_learned_whatever_part_of_it_is_needed(name, steps, need):
-    settings = {"env": {"kwargs": {"need": need}}, "algo": {"name": name}, "workers": {"count": 1}}
+def test_a_wide_box_is_learned_whatever_part_of_it_is_needed(algo, steps, need):
+    settings = {"env": {"kwargs": {"need": need}}, "algo": algo, "workers": {"count": 1}}
     asyncrl.train(f"{ENVS_FILE}:Push", dir="run", total_steps=steps, seed=0, deterministic=True, **settings)
     policy = asyncrl.load_policy("run")
     assert [policy.act([cue])[0] / need for cue in (-1, 1)] == pytest.approx([-1, 1], abs=0.25)

@@ -60,7 +60,9 @@ def test_taped_acting_of_each_model_and_of_a_copy(algo, action_space):
 
 @pytest.mark.parametrize(("algo", "action_space"), ALGORITHMS)
 def test_a_recorded_step_moves_the_weights_as_plain_ones_do(algo, action_space):
-    (plain, arguments), (taped, _) = (first_step(algo, MIXED, action_space) for _ in range(2))
+    (plain, arguments), (taped, _) = (
+        first_step(algo, MIXED, action_space, model={"hidden": [16, 16]}) for _ in range(2)
+    )
     taped.load_state_dict(plain.state_dict())
     recorded = RecordedStep(taped, arguments)
     assert recorded.repeatable

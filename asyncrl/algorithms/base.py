@@ -21,6 +21,7 @@ from asyncrl.errors import ConfigError, Fault
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.base import Model
 from asyncrl.models.outliers import Guard
+from asyncrl.models.residual import unit_rows
 from asyncrl.models.zoom import Zoom
 from asyncrl.rollout import Rollout
 
@@ -46,7 +47,7 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
         self.config, self.settings, self.spaces = config, cast(S, config.algo), spaces
         self.model, self._heartbeat = model, heartbeat
         self.device = next(model.parameters()).device
-        self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards).to(self.device)
+        self.scale_rewards = self.reward_scaler(config).to(self.device)
         #: Call this in place of `gradient_step`. The learner may put a compiled one here.
         self.step: Callable[..., Terms] = self.gradient_step
         self._guards = [self.scale_rewards.guard, *(x for x in model.modules() if isinstance(x, Guard))]
@@ -71,6 +72,8 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
             "algo.lr": 1e-3,
             "algo.max_grad_norm": 0.5,
             "algo.max_policy_lag": 1,
+            "model.network": "plain",
+            "model.hidden": [64, 64],
             "model.activation": "tanh",
         }
 
@@ -78,6 +81,10 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
     def build_model(cls, config: Config, spaces: Spaces) -> Model:
         """The part that is published to the workers and used to act."""
         return ActorCritic(spaces, config.model)
+
+    @classmethod
+    def reward_scaler(cls, config: Config) -> RewardScaler:
+        return RewardScaler(config.algo.gamma, config.algo.normalize_rewards)
 
     def learn_from(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         """What the runtime calls with each batch: `update`, after the preparations that every algorithm needs."""
@@ -127,7 +134,7 @@ class Algorithm(nn.Module, ABC, Generic[S, M]):
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], betas: tuple[float, float] = ADAM) -> Optimizer:
         """Each of its steps tells the supervisor that the learner is alive."""
-        return Optimizer(parameters, betas, self.settings.max_grad_norm, self._heartbeat)
+        return Optimizer(parameters, betas, self.settings.max_grad_norm, self._heartbeat, unit_rows(self))
 
     def scalar(self, value: float) -> Tensor:
         return torch.full((), value, device=self.device)

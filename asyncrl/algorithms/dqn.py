@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from asyncrl.algorithms.base import Terms
 from asyncrl.algorithms.off_policy import OffPolicy
@@ -37,7 +36,9 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
         if spaces.continuous:
             fitting = "ppo" if spaces.choices else "sac or ppo"
             raise ConfigError(f"dqn needs discrete actions, and this env has a Box. Use algo.name={fitting}.")
-        return super().defaults(config, spaces) | {"algo.minibatch_size": 128, "algo.replay_ratio": 1 / 16}
+        ratio = {"low": 1 / 16, "medium": 0.5, "high": 2.0}[cast(DQNConfig, config.algo).effort]
+        own = {"algo.minibatch_size": 128, "algo.replay_ratio": ratio, "algo.n_steps": 3}
+        return super().defaults(config, spaces) | own
 
     @classmethod
     def build_model(cls, config: Config, spaces: Spaces) -> DuelingQ:
@@ -49,8 +50,9 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
     def first_priorities(self, places: Array) -> Array:
         """New steps enter with their own TD error, and not with the greatest priority."""
         chunks = np.array_split(places, -(-len(places) // 512))
+        errors = self.model.values.errors
         with torch.no_grad():
-            return self._priorities(torch.cat([torch.sub(*self._q_and_target(self.read(part))) for part in chunks]))
+            return self._priorities(torch.cat([errors(*self._q_and_target(self.read(part))) for part in chunks]))
 
     def learn(self, lr: Tensor, batches: list[Transitions[Tensor]], places: Array, priorities: Array) -> list[Terms]:
         # (N * P(i))^-beta over its greatest value in the minibatch, in which N and the total priority cancel.
@@ -65,9 +67,10 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
 
     def gradient_step(self, lr: Tensor, batch: Transitions[Tensor], weights: Tensor) -> Terms:
         q, target = self._q_and_target(batch)
-        loss = (weights * F.huber_loss(q, target, reduction="none")).mean()
-        errors = q.detach() - target
-        terms = {"errors": errors, "q_loss": loss, "td_error": errors.abs().mean(), "value_mean": q.mean()}
+        values = self.model.values
+        loss = (weights * values.losses(q, target)).mean()
+        errors, value_mean = values.errors(q.detach(), target), values.mean(q.detach()).mean()
+        terms = {"errors": errors, "q_loss": loss, "td_error": errors.abs().mean(), "value_mean": value_mean}
         return {**terms, "grad_norm": self.optimizer.step(loss, lr)}
 
     def _q_and_target(self, batch: Transitions[Tensor]) -> tuple[Tensor, Tensor]:
@@ -76,8 +79,9 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
         with torch.no_grad(), evaluating(model.encoder):
             following = model.encoder.prepare(batch.next_obs)
             best = model.best(model.forward(following), batch.next_obs)
-            target = batch.returns + batch.discounts * model.value_of(self.target.network.forward(following), best)
-        return model.value_of(model.forward(model.encoder.prepare(batch.obs)), batch.actions), target
+            next_q = model.q_of(self.target.network.forward(following), best)
+            target = model.values.target(next_q, batch.returns, batch.discounts)
+        return model.q_of(model.forward(model.encoder.prepare(batch.obs)), batch.actions), target
 
     def _priorities(self, errors: Tensor) -> Array:
         # An update that goes non-finite is undone, but the replay is not, so nothing of the kind may enter it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from asyncrl.algorithms.base import Algorithm, M, Metrics, Terms, steps_for_batch
 from asyncrl.algorithms.goals import observe_relabelled_rewards, with_achieved_goals
 from asyncrl.algorithms.minibatches import averaged
+from asyncrl.algorithms.rewards import BinFitter, RewardScaler
 from asyncrl.config import Config
 from asyncrl.config.algorithms import BUILT_IN, ReplayConfig
 from asyncrl.envs.goals import Goals, why_not_relabel
@@ -30,6 +31,7 @@ S = TypeVar("S", bound=ReplayConfig)
 _DRAWN_TOGETHER, _DRAWN_BYTES = 16, 1 << 23
 _LEAST_BATCHES = 8
 _PRIORITIES_SAMPLED = 512
+_BEYOND_LOW = {"model.network": "residual", "model.hidden": [128, 128], "algo.lr": 6e-4}
 
 
 class OffPolicy(Algorithm[S, M]):
@@ -51,13 +53,22 @@ class OffPolicy(Algorithm[S, M]):
             raise ConfigError("A replay of single steps cannot train model.memory. Use algo.name=ppo, impala or a2c.")
         if not config.is_auto("algo.epochs") and config.algo.epochs != 1:
             raise ConfigError("An algorithm with a replay has no algo.epochs. Set algo.replay_ratio.")
-        return super().defaults(config, spaces) | {
+        defaults = super().defaults(config, spaces) | {
             "algo.rollout_steps": steps_for_batch(128, config, least=4),
             "algo.learning_starts": min(2000, config.total_steps // 20),
             "algo.relabel_goals": config.algo.name in BUILT_IN and not why_not_relabel(spaces),
             "algo.max_grad_norm": 10.0,
             "model.activation": "relu",
         }
+        return defaults if cast(ReplayConfig, config.algo).effort == "low" else defaults | _BEYOND_LOW
+
+    @classmethod
+    def reward_scaler(cls, config: Config) -> RewardScaler:
+        return BinFitter(config.algo.gamma) if config.model.network == "residual" else super().reward_scaler(config)
+
+    @property
+    def gradient_steps(self) -> Tensor:
+        return self.optimizer.steps
 
     @property
     def replay(self) -> Replay:
@@ -113,7 +124,7 @@ class OffPolicy(Algorithm[S, M]):
     def _learn(self, count: int, lr: float) -> Metrics:
         size, results = self.settings.minibatch_size, []
         random = np.random.default_rng(int(torch.randint(2**62, ())))
-        together = max(1, min(_DRAWN_TOGETHER, _DRAWN_BYTES // (size * self._obs_bytes)))
+        together = max(2, min(_DRAWN_TOGETHER, _DRAWN_BYTES // (size * self._obs_bytes)))
         self.train()
         for done in range(0, count, together):
             places, priorities = self._replay.sample(min(together, count - done) * size, random)
@@ -121,7 +132,7 @@ class OffPolicy(Algorithm[S, M]):
             results += self.learn(self.scalar(lr), batches, places.reshape(-1, size), priorities.reshape(-1, size))
         self.eval()
         stored = min(self._replay.steps, self._replay.capacity)
-        return {**averaged(results), "gradient_steps": self.optimizer.steps, "replay_steps": stored, "lr": lr}
+        return {**averaged(results), "gradient_steps": self.gradient_steps, "replay_steps": stored, "lr": lr}
 
     def _new_replay(self, batch: int, size: int) -> Replay:
         """Never so small that a batch would overwrite its own entries."""

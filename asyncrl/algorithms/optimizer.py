@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 ADAM = (0.9, 0.999)
 #: Adam with no momentum is RMSProp, with its running square corrected for starting at 0.
 RMSPROP = (0.0, 0.99)
-_EPSILON = 1e-5
+#: The gradients of a residual network are far smaller.
+_EPSILON, _RESIDUAL_EPSILON = 1e-5, 1e-8
 
 
 class Optimizer(nn.Module):
@@ -33,9 +34,13 @@ class Optimizer(nn.Module):
         betas: tuple[float, float],
         max_norm: float,
         heartbeat: Callable[[], None],
+        unit_rows: Collection[Tensor] = (),
     ) -> None:
+        """Any of the parameters that are among `unit_rows` have their rows set to length 1 after each step."""
         super().__init__()
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._unit_rows = [ours for ours in self._trained if any(ours is weight for weight in unit_rows)]
+        self._epsilon = _RESIDUAL_EPSILON if self._unit_rows else _EPSILON
         self._betas, self._max_norm, self._heartbeat = betas, max_norm, heartbeat
         flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
         self._parts = flat.split([parameter.numel() for parameter in self._trained])
@@ -58,8 +63,11 @@ class Optimizer(nn.Module):
         square = self.square.lerp_(gradient.square_(), 1 - self._betas[1])
         mean_bias, square_bias = (self.steps.add_(1) * self.log_betas).expm1_().neg_().unbind()  # 1 - beta^steps
         root = (square / square_bias).rsqrt_().reciprocal_()  # sqrt is several times slower on a dead unit's zeros
-        self.flat.addcdiv_(mean * (lr / mean_bias), root.add_(_EPSILON), value=-1)
+        self.flat.addcdiv_(mean * (lr / mean_bias), root.add_(self._epsilon), value=-1)
         self._link()
+        with torch.no_grad():
+            for weight in self._unit_rows:
+                weight.div_(torch.linalg.vector_norm(weight, dim=1, keepdim=True))
         self._heartbeat()
         return norm
 

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from asyncrl.models.normalizer import RunningMoments
 from asyncrl.models.outliers import LARGEST, Clipper, largest_size
 from asyncrl.models.tensors import to_tensor
+from asyncrl.models.values import VALUE_RANGE
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
 #: In usual sizes: the most that one reward counts for in the statistics.
 _MOST_COUNTED = 10
+#: The largest return so far is put at this share of the bins' range, which leaves room for a better policy.
+_FILLED = 0.8
 
 
 class RewardScaler(nn.Module):
@@ -58,7 +61,14 @@ class RewardScaler(nn.Module):
             rollout, largest = replace(rollout, rewards=rollout.rewards.clamp(-most, most)), most
         returns = self.running_returns(rollout).clip(-LARGEST, LARGEST)
         self.moments.update(to_tensor(returns.reshape(-1, 1), self.largest.device))
-        self.largest.clamp_(min=largest)
+        self.largest.clamp_(min=self._floor(largest, returns))
+
+    def _floor(self, largest_reward: float, returns: Array) -> float:
+        """Ten times the least divisor that suits this batch."""
+        return largest_reward
+
+    def _ends(self, rollout: Rollout[Tensor]) -> Tensor:
+        return rollout.terminated | rollout.truncated
 
     def forward(self, rewards: Tensor) -> Tensor:
         if not self._enabled:
@@ -72,7 +82,7 @@ class RewardScaler(nn.Module):
 
         It uses NumPy, which has float64 on every machine and takes half of torch's time at these sizes.
         """
-        goes_on = ~(rollout.terminated | rollout.truncated).cpu().numpy()
+        goes_on = ~self._ends(rollout).cpu().numpy()
         returns: Array = rollout.rewards.cpu().numpy().astype(np.float64)
         reach = np.full_like(returns, self._gamma)
         reach[1:] *= goes_on[:-1]
@@ -91,3 +101,14 @@ class RewardScaler(nn.Module):
             self._carried[env] = (incarnation, own + kept * carried[-1])
         returns += reach * carried
         return returns
+
+
+class BinFitter(RewardScaler):
+    """For a critic with bins, which must hold every value. It always scales, by the largest return if need be."""
+
+    def _floor(self, largest_reward: float, returns: Array) -> float:
+        return min(10 * float(np.abs(returns).max()) / (_FILLED * VALUE_RANGE), LARGEST)
+
+    def _ends(self, rollout: Rollout[Tensor]) -> Tensor:
+        """A value looks beyond a time limit, and so can exceed the return of any episode."""
+        return rollout.terminated

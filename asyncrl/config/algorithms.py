@@ -62,11 +62,16 @@ class ImpalaConfig(ActorCriticConfig):
 
 
 class ReplayConfig(AlgoConfig):
+    effort: Literal["low", "medium", "high"] = Field(
+        default="medium", description="Arithmetic spent to save env steps: see [effort](algorithms.md#effort)."
+    )
     replay_ratio: Positive | Auto = Field(default=AUTO, description="Gradient steps per env step.")
     replay_size: Annotated[Count, Field(ge=100)] = Field(default=1_000_000, description="Steps that the replay holds.")
     replay_memory_mb: Positive = Field(default=8000, description="It holds fewer if they would take more than this.")
     learning_starts: Whole | Auto = Field(default=AUTO, description="Steps in the replay before any gradient step.")
-    n_steps: Annotated[Count, Field(le=100)] = Field(default=3, description="Rewards summed before bootstrapping.")
+    n_steps: Annotated[Count, Field(le=100)] | Auto = Field(
+        default=AUTO, description="Rewards summed before bootstrapping."
+    )
     relabel_goals: bool | Auto = Field(
         default=AUTO,
         description="Also learn from [goals that were achieved](algorithms.md#goals). `auto`: if the env can.",
@@ -82,9 +87,8 @@ class DQNConfig(ReplayConfig):
 
 
 class SACConfig(ReplayConfig):
-    n_steps: Annotated[Count, Field(le=100)] = Field(default=1, description="Rewards summed before bootstrapping.")
     target_rate: Fraction = Field(default=0.01, description="How far the target critics move at each gradient step.")
-    initial_temperature: Positive = Field(default=0.1, description="The entropy's weight at the start.")
+    initial_temperature: Positive | Auto = Field(default=AUTO, description="The entropy's weight at the start.")
 
 
 class UncheckedConfig(AlgoConfig):

@@ -91,8 +91,11 @@ class WorkersConfig(Section):
 
 
 class ModelConfig(Section):
-    hidden: list[Count] = Field(default=[64, 64], description="Layer widths of each network after the encoder.")
-    activation: Literal["tanh", "relu"] | Auto = Field(default=AUTO, description="The activation of those layers.")
+    network: Literal["plain", "residual"] | Auto = Field(
+        default=AUTO, description="What follows the encoder: layers, or normalised residual blocks."
+    )
+    hidden: list[Count] | Auto = Field(default=AUTO, description="The widths of those layers or blocks.")
+    activation: Literal["tanh", "relu"] | Auto = Field(default=AUTO, description="Their activation.")
     memory: Literal["none", "lstm", "gru"] = Field(
         default="none", description="A recurrent layer before actor and critic."
     )

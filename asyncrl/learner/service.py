@@ -8,7 +8,6 @@ import os
 import signal
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +17,7 @@ import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from asyncrl.agents.roster import has_agents
-from asyncrl.algorithms import load_algorithm
+from asyncrl.algorithms import Algorithm, load_algorithm
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.config import Config
 from asyncrl.config.fields import AUTO
@@ -32,7 +31,8 @@ from asyncrl.learner.messages import Prepared, Purpose, SaveTerms, Updated
 from asyncrl.learner.progress import Progress
 from asyncrl.learner.replays import ReplayKeeper
 from asyncrl.learner.saving import Saver, State
-from asyncrl.models.encoders import set_precision
+from asyncrl.learner.threads import Threads
+from asyncrl.models.precision import set_precision
 from asyncrl.models.tensors import choose_device, to_tensor
 from asyncrl.process.heartbeat import Heartbeat
 from asyncrl.process.serve import Service, notify
@@ -110,9 +110,9 @@ class Learner(Service):
             loading.require_spaces(spaces, source, f"init_from, {source.path}")
         given = {key for key, value in config.algo if key in config.algo.model_fields_set and value != AUTO}
         kind, config = load_algorithm(config)
-        config = config.filled(kind.defaults(config, spaces))
+        config = config.filled(Algorithm.defaults(config, spaces) | kind.defaults(config, spaces))
         settings = _resolved(config, given)
-        settings["model.activation"] = config.model.activation
+        settings |= {key: config.get(key) for key in ("model.network", "model.hidden", "model.activation")}
         torch.manual_seed(int(Seeds(seeds.seed)))
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -120,12 +120,12 @@ class Learner(Service):
         if config.deterministic and self._device.type != "cpu":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        heartbeat = partial(self.heartbeat.proceed, Phase.UPDATE)
-        self._algorithm = kind(config, spaces, model.to(self._device), heartbeat).eval()
+        self._algorithm = kind(config, spaces, model.to(self._device), self._stepped).eval()
         set_precision(self._algorithm, config.learner.precision)
         trained = sum(parameter.numel() for parameter in self._algorithm.parameters() if parameter.requires_grad)
         threaded = trained >= LARGE_MODEL and self._device.type == "cpu" and not config.deterministic
-        torch.set_num_threads(min(cores, _MOST_THREADS) if threaded else 1)
+        self._threads = Threads(threads := min(cores, _MOST_THREADS) if threaded else 1)
+        self._stepped_at: float | None = None
         self._check_memory()
         self._progress = progress
         self._finished = np.zeros(config.env.count, bool)
@@ -153,7 +153,8 @@ class Learner(Service):
         self._undo()
         self._stepper = None
         if wants_stepper(config, self._device):
-            self._algorithm.step = self._stepper = Stepper(self._algorithm, heartbeat, self._training_left)
+            self._stepper = Stepper(self._algorithm, self._stepped, self._training_left, threads)
+            self._algorithm.step = self._stepper
         self._began = time.monotonic(), self._progress.steps
         torch.manual_seed(int(seeds))
         return Prepared(settings, shapes, str(self._device), model.summary, parameters, self._progress)
@@ -202,7 +203,7 @@ class Learner(Service):
 
     def learn(self, batch: Rollout[Array], progress: Progress) -> dict[str, float] | Fault | None:
         """The update's metrics, None if the algorithm only stored the batch, or the fault for which it was undone."""
-        self._progress = progress
+        self._progress, self._stepped_at = progress, None
         try:
             learned = self._algorithm.learn_from(self._on_device(batch), self._progress.steps)
             metrics = {
@@ -252,14 +253,21 @@ class Learner(Service):
         for warning in self._saver.replays.take_warnings() if self._saver.replays else ():
             notify(warning)
 
+    def _stepped(self) -> None:
+        """Called with each gradient step."""
+        self.heartbeat.proceed(Phase.UPDATE)
+        before, self._stepped_at = self._stepped_at, time.perf_counter()
+        if before is not None:
+            self._threads.note(self._stepped_at - before)
+        if self._threads.count != torch.get_num_threads():
+            torch.set_num_threads(self._threads.count)
+
     def _training_left(self) -> float:
         config, (since, first), steps = self._algorithm.config, self._began, self._progress.steps
         by_time = (config.max_time_s or math.inf) / (time.monotonic() - since) - 1
         return min(by_time, (config.total_steps - steps) / (steps - first)) if steps > first else 0.0
 
     def _on_device(self, batch: Rollout[Array]) -> Rollout[torch.Tensor]:
-        if self._device.type == "cuda" and self._algorithm.config.learner.compile is True:
-            return batch.map(lambda array: to_tensor(array).pin_memory().to(self._device, non_blocking=True))
         return batch.map(lambda array: to_tensor(array, self._device))
 
     def _check_memory(self) -> None:

@@ -12,8 +12,8 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead, Distribution
-from asyncrl.models.layers import MLP
 from asyncrl.models.memory import Memory
+from asyncrl.models.residual import network_for, widths_of
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import final_rows
 
@@ -55,10 +55,10 @@ class ActorCritic(Model):
             self.state_size = self.memory.state_size + max(self._previous_size, 1)
             features += config.memory_size
         # The first policy ignores its input, so priming the observation statistics does not change it.
-        self.actor = MLP([features, *config.hidden, head.input_size], config.activation, 0.0)
-        self.critic = MLP([features + self._private, *config.hidden, 1], config.activation, 1.0)
+        self.actor = network_for(config, features, head.input_size, 0.0)
+        self.critic = network_for(config, features + self._private, 1, 1.0)
         recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
-        self.summary = f"{encoder.summary}{recurrent}; actor and critic {config.hidden}"
+        self.summary = f"{encoder.summary}{recurrent}; actor and critic {widths_of(config)}"
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return self.head.noise(rows, generator)

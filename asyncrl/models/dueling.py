@@ -11,8 +11,9 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead
-from asyncrl.models.layers import MLP
+from asyncrl.models.residual import network_for, widths_of
 from asyncrl.models.tensors import CPU
+from asyncrl.models.values import values_for
 
 
 class DuelingQ(Model):
@@ -26,32 +27,33 @@ class DuelingQ(Model):
     def __init__(self, spaces: Spaces, config: ModelConfig, epsilons: Sequence[float]) -> None:
         super().__init__(spaces, config)
         self.head = ActionHead(spaces, 0.0)
-        self.network = MLP([self.encoder.size, *config.hidden, 1 + self.head.input_size], config.activation, 0.1)
+        self.values = values_for(config, huber=True)
+        self.network = network_for(config, self.encoder.size, self.values.size + self.head.input_size, 0.1)
         self.register_buffer("epsilons", torch.tensor(epsilons)[:, None], persistent=False)
-        self.summary = f"{self.encoder.summary}; dueling Q network {config.hidden}"
+        self.summary = f"{self.encoder.summary}; dueling Q network {widths_of(config)}"
 
     def forward(self, prepared: Sequence[Tensor]) -> Tensor:
-        """[N, 1 + choices]: V, then the advantages."""
+        """[N, values.size + choices]: V, then the advantages."""
         return self.network.forward(self.encoder.forward(prepared))
 
-    def value_of(self, output: Tensor, actions: Tensor) -> Tensor:
-        """Q [N] of raw actions [N, A]."""
-        q, start = output[:, 0], 0
-        for advantages in self.head.forward(output[:, 1:], None).logits:
+    def q_of(self, output: Tensor, actions: Tensor) -> Tensor:
+        """[N, values.size], for raw actions [N, A]."""
+        q, start = output[:, : self.values.size], 0
+        for advantages in self.head.forward(self._advantages(output), None).logits:
             end = start + advantages.shape[1]
-            q = q + (advantages.gather(2, actions[:, start:end, None].long())[..., 0] - advantages.mean(2)).sum(1)
-            start = end
+            taken = advantages.gather(2, actions[:, start:end, None].long())[..., 0]
+            q, start = self.values.shifted(q, (taken - advantages.mean(2)).sum(1)), end
         return q
 
     def best(self, output: Tensor, obs: Sequence[Tensor]) -> Tensor:
-        return self.head.forward(output[:, 1:], obs[-1] if self.masked else None).sample(None)
+        return self._best_of(self._advantages(output), obs)
 
     def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
         output = self.forward(self.encoder.prepare(obs))
-        return self.value_of(output, self.best(output, obs))
+        return self.values.mean(self.q_of(output, self.best(output, obs)))
 
     def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
-        advantages, mask = self.forward(self.encoder.prepare(obs))[:, 1:], obs[-1] if self.masked else None
+        advantages, mask = self._advantages(self.forward(self.encoder.prepare(obs))), obs[-1] if self.masked else None
         greedy = [
             torch.zeros_like(part).scatter_(2, part.argmax(2, keepdim=True), 1).flatten(1)
             for part in self.head.forward(advantages, mask).logits
@@ -65,7 +67,13 @@ class DuelingQ(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        output = self.forward(self.encoder.prepare(obs))
+        scores = self._advantages(self.forward(self.encoder.prepare(obs)))
         if noise is not None:  # the best of random scores is a uniform choice among the allowed actions
-            output = torch.where(noise[:, :1] < self.epsilons.index_select(0, envs), noise, output)
-        return self.best(output, obs), output[:, :0], state
+            scores = torch.where(noise[:, :1] < self.epsilons.index_select(0, envs), noise[:, 1:], scores)
+        return self._best_of(scores, obs), scores[:, :0], state
+
+    def _advantages(self, output: Tensor) -> Tensor:
+        return output[:, self.values.size :]
+
+    def _best_of(self, scores: Tensor, obs: Sequence[Tensor]) -> Tensor:
+        return self.head.forward(scores, obs[-1] if self.masked else None).sample(None)

@@ -147,9 +147,10 @@ class Image(Measured):
         self.linear = layers.orthogonal(nn.Linear(outputs, self.size))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(torch.bfloat16 if self.in_bfloat16 else torch.float32, copy=True).mul_(self._gain)
         # Convolutions are fastest with the channels last in memory, which these permutations leave in place.
         with torch.autocast(x.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext():
-            maps = self.convolutions(x.to(torch.float32, copy=True).mul_(self._gain).permute(0, 3, 1, 2))
+            maps = self.convolutions(x.permute(0, 3, 1, 2))
             features: Tensor = self.linear(maps.permute(0, 2, 3, 1).flatten(1))
         return features.float().relu_()
 
@@ -253,15 +254,6 @@ def _one_encoder(spaces: Spaces, config: ModelConfig) -> Encoder | UserEncoder:
     if config.encoder is None:
         return Encoder(spaces.observation.leaves, config)
     return UserEncoder(spaces, references.load(config.encoder))
-
-
-def set_precision(networks: nn.Module, precision: str) -> None:
-    """Only a CNN over pictures does enough arithmetic to gain from bfloat16. Its weights stay float32."""
-    # torch's own default is TF32 for cuDNN's convolutions and recurrent layers.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "float32"
-    for module in networks.modules():
-        if isinstance(module, Image):
-            module.in_bfloat16 = module.is_picture and precision == "bfloat16"
 
 
 def _part_for(leaf: Leaf, config: ModelConfig) -> Part:

@@ -37,6 +37,10 @@ class MLP(nn.Module):
         self._tensors: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
         return self
 
+    @property
+    def last(self) -> nn.Module:
+        return self.layers[-1]
+
     def train(self, mode: bool = True) -> Self:
         """It has no modes, and walking its layers twice an update would show in short ones."""
         return self

@@ -13,8 +13,9 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.encoders import build_encoder
-from asyncrl.models.layers import MLP
+from asyncrl.models.residual import network_for, widths_of
 from asyncrl.models.tensors import CPU
+from asyncrl.models.values import values_for
 from asyncrl.models.zoom import zoom_for
 
 _LOG_STD_RANGE = (-10.0, 2.0)
@@ -28,13 +29,12 @@ class SquashedGaussian(Model):
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__(spaces, config)
-        sizes = [self.actor_encoder.size, *config.hidden, 2 * self.action_size]
-        self.network = MLP(sizes, config.activation, 0.01)
+        self.network = network_for(config, self.actor_encoder.size, 2 * self.action_size, 0.01)
         least, most = _LOG_STD_RANGE
-        log_std_bias = self.network.get_parameter(f"layers.{len(config.hidden)}.bias")[self.action_size :]
+        log_std_bias = self.network.last.get_parameter("bias")[self.action_size :]
         nn.init.constant_(log_std_bias, min(max(config.initial_log_std, least), most))
         self.zoom = zoom_for(spaces)
-        self.summary = f"{self.encoder.summary}; actor and twin critics {config.hidden}"
+        self.summary = f"{self.encoder.summary}; actor and twin critics {widths_of(config)}"
 
     def forward(self, prepared: Sequence[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
         """Differentiable samples [N, A] for that normal noise, and their log densities [N], in `relative` terms."""
@@ -77,10 +77,15 @@ class TwinCritics(nn.Module):
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__()
         self.encoder = build_encoder(spaces, config)
-        sizes = [self.encoder.size + spaces.continuous, *config.hidden, 1]
-        self.first, self.second = MLP(sizes, config.activation, 0.1), MLP(sizes, config.activation, 0.1)
+        self.values = values_for(config, huber=False)
+        sizes = self.encoder.size + spaces.continuous, self.values.size
+        self.first, self.second = network_for(config, *sizes, 0.1), network_for(config, *sizes, 0.1)
 
     def forward(self, prepared: Sequence[Tensor], actions: Tensor) -> Tensor:
-        """[N, 2]"""
+        """[2, N, values.size]"""
         x = torch.cat([self.encoder.forward(prepared), actions], 1)
-        return torch.cat([self.first.forward(x), self.second.forward(x)], 1)
+        return torch.stack([self.first.forward(x), self.second.forward(x)])
+
+    def lower_value(self, prepared: Sequence[Tensor], actions: Tensor) -> Tensor:
+        """[N]"""
+        return self.values.mean(self.forward(prepared, actions)).amin(0)

@@ -10,8 +10,9 @@ from asyncrl.algorithms import load_algorithm
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.visible import Visible
-from asyncrl.models.encoders import set_precision
+from asyncrl.models.precision import set_precision
 from asyncrl.models.tensors import CPU
+from asyncrl.policy.gpu_runner import GpuRunner
 from asyncrl.policy.runner import ModelRunner
 from asyncrl.rollout.data import Array
 from asyncrl.rollout.weights import WeightBoard
@@ -32,11 +33,16 @@ class Actor:
         """`prefix` starts the names of its weights, on a board that holds those of several policies."""
         kind, config = load_algorithm(config)
         self._model = kind.build_model(config, spaces).to(device).eval().requires_grad_(False)
-        if device.type == "cuda" and config.learner.precision == "float32":
-            set_precision(self._model, "float32")
+        if device.type == "cuda":
+            set_precision(self._model, config.learner.precision)
         self._tensors = self._model.state_dict(prefix=prefix)
         self._visible = Visible(spaces, config.model.critic_only).pick if config.model.critic_only else None
-        self._board, self._run_model = board, ModelRunner(self._model, device, taped=config.built_in)
+        self._board = board
+        self._run_model: GpuRunner | ModelRunner
+        if device.type == "cuda" and config.learner.compile is True:
+            self._run_model = GpuRunner(self._model, device)
+        else:
+            self._run_model = ModelRunner(self._model, device, taped=config.built_in)
         self._generator = torch.Generator().manual_seed(seed)
         self._noise, self._used = torch.empty(0).numpy(), 0
         self._version, self._pinned = 0, False

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.algorithms import Algorithm
-from asyncrl.algorithms.rewards import RewardScaler
 from asyncrl.algorithms.sac import SAC
 from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
@@ -24,7 +23,7 @@ class Critic(nn.Module):
     def __init__(self, kind: type[Algorithm[Any, Any]], config: Config, spaces: Spaces, model: Model) -> None:
         super().__init__()
         self.model = model
-        self.scale_rewards = RewardScaler(config.algo.gamma, config.algo.normalize_rewards)
+        self.scale_rewards = kind.reward_scaler(config)
         self.critics = TwinCritics(spaces, config.model) if issubclass(kind, SAC) else None
         self._misfit: str | None = None
 
@@ -47,5 +46,5 @@ class Critic(nn.Module):
             assert isinstance(self.model, SquashedGaussian)
             prepared = self.model.encoder.prepare(obs)
             greedy, _ = self.model.forward(prepared, torch.zeros(len(state), self.model.action_size, device="cpu"))
-            scaled = self.critics.forward(prepared, greedy).amin(1)
+            scaled = self.critics.lower_value(prepared, greedy)
         return scaled / self.scale_rewards.forward(torch.ones_like(scaled))

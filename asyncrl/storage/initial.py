@@ -23,7 +23,7 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
     if damaged:
         problem = next(iter(damaged.values()))
         raise ConfigError(f"init_from: {problem}. The one before it loads: init_from={source.path}")
-    saved = from_text(source.meta["config"])["model"]
+    saved = {"network": "plain", **from_text(source.meta["config"])["model"]}  # format 1 had no other
     # An encoder is code, and none is imported on a checkpoint's word alone.
     encoder = saved.pop("encoder")
     theirs, ours, problems = ModelConfig.model_validate(saved), config.model, []

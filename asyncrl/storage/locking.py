@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from asyncrl import extras
 from asyncrl.config import Config
+from asyncrl.config.algorithms import BUILT_IN
 from asyncrl.config.changes import flatten
 from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
 from asyncrl.config.stored import to_plain
@@ -123,6 +124,8 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
             del settings["seed"]
         replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
         config = _completed(validate(merge(saved, settings)))
+        if checkpoint:
+            _require_same_effort(saved, config)
         config, source = (config, None) if checkpoint else starting_point(config)
         on_error.pop_all()
     locked = LockedDirectory(folder, lock, config, [], False, record["invocation"] + 1, checkpoint, damaged, replaced)
@@ -132,6 +135,15 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
     locked.provenance = [] if starts_over else record.get("provenance", [])
     locked.source = source
     return locked
+
+
+def _require_same_effort(saved: Settings, config: Config) -> None:
+    before = saved.get("algo", {}).get("effort", "low")
+    if getattr(config.algo, "effort", before) != before and config.algo.name in BUILT_IN:
+        raise ConfigError(
+            f"This run began with algo.effort={before}, which chose its settings once and for all. Change those, such "
+            "as algo.replay_ratio, or start a new run."
+        )
 
 
 def _not_default(saved: Settings) -> list[str]:
@@ -170,6 +182,8 @@ def _migrate_format_1(saved: Settings) -> None:
         algo["value_weight"] = algo["value_weight"] / 2  # it weighed half of the squared error
     if algo.get("name") in ("dqn", "sac"):
         algo.setdefault("relabel_goals", False)
+        algo["effort"] = "low"
+    saved.setdefault("model", {})["network"] = "plain"
     # Its default would end a run at the first outage. It does not record whether a user chose the same value.
     if saved.get("workers", {}).get("max_restarts") == 10:
         saved["workers"]["max_restarts"] = None

@@ -37,7 +37,7 @@ def has_compiler() -> bool:
     return shutil.which(_COMPILER) is not None
 
 
-def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
+def folder_for(algorithm: Algorithm[Any, Any], signature: Signature, threads: int) -> Path:
     """Named after all that a library depends on. The CPU counts: machines of a cluster often share a home."""
     config = algorithm.config
     features = subprocess.run([_COMPILER, "-march=native", "-dM", "-E", "-"], input=b"", capture_output=True).stdout
@@ -48,7 +48,7 @@ def folder_for(algorithm: Algorithm[Any, Any], signature: Signature) -> Path:
         algorithm.spaces.description,
         signature,
         torch.__version__,
-        torch.get_num_threads(),
+        threads,
         features,
         own_digest(),
     )
@@ -62,11 +62,11 @@ def _cache() -> Path:
 class Build:
     """Works in a scratch folder, so that `folder` is either absent or whole."""
 
-    def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments, folder: Path) -> None:
+    def __init__(self, algorithm: Algorithm[Any, Any], arguments: Arguments, folder: Path, threads: int) -> None:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.folder, self._scratch = folder, Path(tempfile.mkdtemp(prefix="scratch-", dir=folder.parent))
         self._deadline = time.monotonic() + _LONGEST_S
-        state, threads = algorithm.state_dict(), torch.get_num_threads()
+        state = algorithm.state_dict()
         job = Job(algorithm.config, algorithm.spaces.description, state, copied(arguments), threads, own_digest())
         (self._scratch / "job").write_bytes(pickle.dumps(job))
         command = [sys.executable, "-W", "ignore", *Interpreter().calling("asyncrl.learner.fast.compiler")]

@@ -22,7 +22,7 @@ from asyncrl.files import own_digest
 from asyncrl.learner.fast.arguments import Arguments, tensors_in
 from asyncrl.learner.fast.proof import FastStep, disagreement
 from asyncrl.learner.fast.recorded import RecordedStep
-from asyncrl.models.encoders import set_precision
+from asyncrl.models.precision import set_precision
 from asyncrl.models.tensors import memory_of
 
 LIBRARY, FACTS = "step.so", "step.json"
@@ -88,6 +88,7 @@ def main() -> None:
     set_precision(algorithm, config.learner.precision)
     facts = _compile(algorithm, job.arguments, folder / LIBRARY)
     (folder / FACTS).write_text(json.dumps({**facts, "speed_up": 1.0}))
+    torch.set_num_threads(1)  # beside a running learner, several would be timed while they wait for a core
     compiled, tensors = CompiledStep(algorithm, job.arguments, folder), tensors_in(job.arguments)
 
     def seconds(step: FastStep) -> float:
@@ -134,7 +135,8 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
         return graph(*(given.get(i) for i in range(len(inputs))))
 
     examples = tuple(inputs[i] for i in used)
-    options = {**_OPTIONS, "aot_inductor.output_path": str(library)}
+    # The learner changes its number of threads as it goes.
+    options = {**_OPTIONS, "aot_inductor.output_path": str(library), "cpp.dynamic_threads": torch.get_num_threads() > 1}
     torch._inductor.aot_compile(make_fx(on_used, tracing_mode="fake")(*examples), examples, options=options)
     return {"names": names, "inputs": {name: _form(x) for i, (name, x) in enumerate(named.items()) if i in used}}
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from asyncrl.algorithms import Algorithm
 from asyncrl.algorithms.base import Terms
 from asyncrl.learner.fast.arguments import Arguments, copied, tensors_in
+from asyncrl.models.graph import capture
 from asyncrl.models.tape import Tape
 from asyncrl.models.tensors import copy_each
 
@@ -24,11 +24,13 @@ class RecordedStep:
         fixed = copied(arguments)
         self._inputs = tensors_in(fixed)
         if algorithm.device.type == "cuda":
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.device(algorithm.device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                terms = algorithm.gradient_step(*fixed)
-            self._play, self.repeatable = graph.replay, True
-            self._play()  # capturing runs nothing
+            try:
+                self._play, terms = capture(lambda: algorithm.gradient_step(*fixed), algorithm.device)
+            except RuntimeError:
+                terms, self.repeatable = algorithm.gradient_step(*fixed), False
+            else:
+                self._play()
+                self.repeatable = True
         else:
             with Tape(_TAPE_BYTES) as tape:
                 terms = algorithm.gradient_step(*fixed)

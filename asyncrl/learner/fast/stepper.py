@@ -68,11 +68,11 @@ class Stepper:
     """Takes the place of `algorithm.step`."""
 
     def __init__(
-        self, algorithm: Algorithm[Any, Any], heartbeat: Callable[[], None], left: Callable[[], float]
+        self, algorithm: Algorithm[Any, Any], heartbeat: Callable[[], None], left: Callable[[], float], threads: int = 1
     ) -> None:
-        """`left` is the training that remains, as a multiple of what this process has done."""
+        """`left` is the training that remains, as a multiple of what this process has done. `threads` is the most."""
         self._algorithm, self._heartbeat, self._left = algorithm, heartbeat, left
-        config = algorithm.config
+        config, self._threads = algorithm.config, threads
         self._at_once = config.learner.compile is True
         # When a library built in the background takes over depends on timing.
         wanted = self._at_once or (config.learner.compile == "background" and not config.deterministic)
@@ -144,9 +144,9 @@ class Stepper:
             self._news.append(f"The gradient step stays uncompiled: {error}.")
 
     def _compile(self, shape: _Shape, signature: Signature, arguments: Arguments) -> None:
-        folder = shape.folder = shape.folder or folder_for(self._algorithm, signature)
+        folder = shape.folder = shape.folder or folder_for(self._algorithm, signature, self._threads)
         if self._build is None and not folder.exists() and (self._at_once or self._pays(shape)):
-            self._build = Build(self._algorithm, arguments, folder)
+            self._build = Build(self._algorithm, arguments, folder, self._threads)
             self._news += [] if self._at_once else ["Compiling the gradient step in the background."]
         while self._at_once and self._build and not self._build.ended(wait_s=0.1):
             self._heartbeat()
