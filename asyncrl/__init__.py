@@ -1,7 +1,5 @@
 """Reinforcement learning on environments that crash and hang."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

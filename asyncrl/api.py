@@ -1,14 +1,12 @@
 """The Python interface. Importing it is quick: each function loads what it needs when it is called."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from asyncrl import extras
 from asyncrl.errors import ConfigError
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from asyncrl.sweeps.sweep import Plan, Sweep
 
 Folder = str | os.PathLike[str]
-T = TypeVar("T")
 
 
 def start(
@@ -227,11 +224,11 @@ async def launch(
 
 
 def _check_callback(on_event: Callable[..., object]) -> None:
-    import inspect
+    from asyncrl.references import signature
 
     try:
         with suppress(ValueError):  # a builtin may have no signature
-            inspect.signature(on_event, follow_wrapped=False).bind({}, None)
+            signature(on_event, follow_wrapped=False).bind({}, None)
     except TypeError as error:
         raise ConfigError(f"on_event must be a function of (event, run): {error}.") from None
 
@@ -273,7 +270,7 @@ async def _import(name: str) -> Any:
         return await asyncio.get_running_loop().run_in_executor(thread, importlib.import_module, name)
 
 
-def _block_on(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def _block_on[T](work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on a thread with a loop of its own, since a notebook's thread already has one running."""
     import asyncio
     import threading

@@ -1,13 +1,10 @@
 """What all the parts of one run share."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import cloudpickle
 
@@ -25,8 +22,6 @@ from asyncrl.seeds import Seeds
 from asyncrl.telemetry.events import Events
 from asyncrl.telemetry.infos import last_step_keys
 from asyncrl.usercode.gathering import take_snapshot
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -124,7 +119,7 @@ class Context:
         return cls(config, recipe, seeds, cpu_count(), Children(), events, str(Path.cwd()), env.objects, evaluation)
 
 
-class SetOnce(Generic[T]):
+class SetOnce[T]:
     """A value that start-up settles once, and that any number of tasks may wait for."""
 
     def __init__(self) -> None:

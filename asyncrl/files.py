@@ -1,7 +1,5 @@
 """File writes that leave the old content or the new, never a mixture."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import time
@@ -9,13 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
-T = TypeVar("T")
 PARTIAL = ".partial"
 
 
-def patiently(action: Callable[[], T]) -> T:
+def patiently[T](action: Callable[[], T]) -> T:
     """Try for half a second. Some file systems refuse to rename or remove a file while anyone is reading it."""
     for _ in range(25):
         with suppress(PermissionError):

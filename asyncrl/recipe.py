@@ -1,7 +1,5 @@
 """How to build an env, in a form that can be sent to any process."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from typing import Any
 

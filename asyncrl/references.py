@@ -1,14 +1,14 @@
 """Names of the user's code: `module:attribute` and `path/to/file.py:attribute`."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
 import zlib
+from annotationlib import Format
 from collections.abc import Callable, Iterable
 from functools import reduce
 from importlib.machinery import ModuleSpec
@@ -27,6 +27,11 @@ def anchor(reference: str, folder: Path) -> str:
     """Make a file reference absolute, so that it means the same from any working directory."""
     source, _, name = reference.rpartition(":")
     return f"{(folder / Path(source).expanduser()).resolve()}:{name}" if source.endswith(".py") else reference
+
+
+def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """The user's annotations may name types that only a type checker imports."""
+    return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
 
 
 def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,5 @@
 """Supervised envs for Stable-Baselines3."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Seeds for every random stream of a run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

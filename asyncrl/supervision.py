@@ -1,21 +1,19 @@
 """Keeping a child alive under a run's settings."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import replace
+from typing import Any
 
 from asyncrl.context import Context
 from asyncrl.errors import Fault, Phase, RunFailed
-from asyncrl.process.child import S
 from asyncrl.process.supervised import Supervised
 from asyncrl.process.timing import Deadline, GiveUp, ModelRestarts
 
 _LEAST_BOOT_S = 120.0
 
 
-class RunProcess(Supervised[S]):
+class RunProcess[S = Any](Supervised[S]):
     """A child whose deadlines come from the settings, and whose faults become events."""
 
     def __init__(self, context: Context, name: str, service: str) -> None:
@@ -41,7 +39,7 @@ class RunProcess(Supervised[S]):
             raise RunFailed(model_error(fault))
 
 
-class ModelProcess(RunProcess[S]):
+class ModelProcess[S](RunProcess[S]):
     """A child that holds no env, such as the learner. It is replaced up to `learner.max_restarts` times."""
 
     def __init__(self, context: Context, name: str, service: str) -> None:

@@ -1,7 +1,5 @@
 """Quantities as people read them."""
 
-from __future__ import annotations
-
 
 def duration(seconds: float | None) -> str:
     if seconds is None:

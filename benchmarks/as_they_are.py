@@ -4,8 +4,6 @@ pip install minigrid popgym highway-env minatar gym-anytrading
 python -m benchmarks.as_they_are
 """
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 from pathlib import Path

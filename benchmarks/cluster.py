@@ -3,8 +3,6 @@
 python -m benchmarks.cluster
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from pathlib import Path

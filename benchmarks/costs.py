@@ -3,8 +3,6 @@
 python -m benchmarks.costs launch workers memory paths
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import shutil

@@ -1,7 +1,5 @@
 """Envs that only the benchmarks use."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from typing import Any

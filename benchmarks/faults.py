@@ -5,8 +5,6 @@ python -m benchmarks.faults scores --set workers.inference=central
 python -m benchmarks.faults steps --cluster
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

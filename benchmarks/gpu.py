@@ -4,8 +4,6 @@ python -m benchmarks.gpu                 everything
 python -m benchmarks.gpu sac score       or some of: check, sac, pong, pong-wide, score
 """
 
-from __future__ import annotations
-
 import argparse
 import subprocess
 import sys

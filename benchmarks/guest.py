@@ -3,8 +3,6 @@
 python -m benchmarks.guest status lag leaks
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import gc

@@ -3,8 +3,6 @@
 python -m benchmarks.kills --kills 100
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

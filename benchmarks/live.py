@@ -1,7 +1,5 @@
 """Running trainers from benchmarks."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import subprocess

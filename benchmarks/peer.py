@@ -3,8 +3,6 @@
 python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS [DEVICE]
 """
 
-from __future__ import annotations
-
 import sys
 import time
 

@@ -4,8 +4,6 @@ python -m benchmarks.scores ppo-cartpole ppo-lunarlander
 python -m benchmarks.scores --report docs/curves.png
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

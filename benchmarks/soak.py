@@ -3,8 +3,6 @@
 python -m benchmarks.soak --faults 1000
 """
 
-from __future__ import annotations
-
 import argparse
 import random
 import signal

@@ -5,8 +5,6 @@ python -m benchmarks.speed pong halfcheetah --device cuda
 python -m benchmarks.speed --report docs/speed.png
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

@@ -3,8 +3,6 @@
 python -m benchmarks.time_to_score lunarlander hopper
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import subprocess

@@ -1,7 +1,5 @@
 """The speed workloads. Both trainers get the same env, networks, batch, epochs, minibatch and replay ratio."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

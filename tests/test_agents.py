@@ -148,7 +148,9 @@ def test_a_run_is_evaluated_loaded_and_exported_for_each_agent(cli):
     assert not np.allclose(*(red.probabilities(obs[0], masks[0]) for red in reds)), "they cannot tell who they are"
     assert asyncrl.export("run", "red.onnx", agent="red_1")["inputs"] == ["observation", "mask"]
     exported = onnxruntime.InferenceSession("red.onnx").run(None, {"observation": obs, "mask": masks})[0]
-    assert exported.tolist() == reds[1].act_batch(obs, masks).tolist() == list(map(reds[1].act, obs, masks))
+    assert (
+        exported.tolist() == reds[1].act_batch(obs, masks).tolist() == list(map(reds[1].act, obs, masks, strict=True))
+    )
 
 
 def test_self_play_learns_one_side_only_and_its_pool_and_rating_survive_a_resume(cli):

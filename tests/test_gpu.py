@@ -92,4 +92,9 @@ def test_it_learns_with_central_inference_and_resumes_on_the_cpu(tmp_path, name,
     status = asyncrl.train(counting, dir="run", learner=learner, total_steps=40_000, **settings)
     assert status["return_mean"] > 4 and status["restarts"] == 0
     assert not [event for event in read_lines(tmp_path / "run/events.jsonl") if event["event"] == "compile"]
-    assert asyncrl.train(dir="run", resume=True, learner={"device": "cpu", "compile": False}, total_steps=44_000)["return_mean"] > 4
+    assert (
+        asyncrl.train(dir="run", resume=True, learner={"device": "cpu", "compile": False}, total_steps=44_000)[
+            "return_mean"
+        ]
+        > 4
+    )

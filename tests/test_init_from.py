@@ -63,7 +63,9 @@ async def test_a_learner_that_is_lost_before_any_checkpoint_starts_from_the_same
             if event["event"] == "restored":
                 await run.checkpoint()
                 break
-    assert all(map(torch.equal, asyncrl.load_policy("run").model.parameters(), algorithm.model.parameters()))
+    assert all(
+        map(torch.equal, asyncrl.load_policy("run").model.parameters(), algorithm.model.parameters(), strict=True)
+    )
 
 
 @pytest.mark.parametrize(("old", "new"), [("ppo", "a2c"), ("impala", "ppo"), ("dqn", "dqn"), ("sac", "sac")])

@@ -1,7 +1,5 @@
 """Packing the streams of one worker's agents into the columns of their policies."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The loop for coroutine envs with several agents: each game advances at its own pace."""
 
-from __future__ import annotations
-
 from asyncrl.agents.driver import AgentsDriver
 from asyncrl.envs.drivers.coroutine import CoroutineDriver
 from asyncrl.envs.drivers.env_task import EnvTask

@@ -1,7 +1,5 @@
 """The loop for plain envs with several agents: one call to each policy, then one step of each env."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

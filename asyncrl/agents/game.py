@@ -1,7 +1,5 @@
 """A PettingZoo env, parallel or turn-based, with everything that it returns checked."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import reprlib

@@ -1,7 +1,5 @@
 """Agents that are not learned from: random ones and scripted ones."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """Which policy acts for which agent, and what that policy observes. Decisions only."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable

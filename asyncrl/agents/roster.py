@@ -1,7 +1,5 @@
 """The agents of an env, with the spaces of each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

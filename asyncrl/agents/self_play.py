@@ -1,7 +1,5 @@
 """Self-play: which games a worker plays against an earlier version, and the rating that follows from them."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence

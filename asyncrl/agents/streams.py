@@ -1,7 +1,5 @@
 """Choosing the moves in one worker's games, and writing what came of them into each agent's stream."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

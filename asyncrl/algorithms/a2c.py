@@ -4,8 +4,6 @@ As in A3C, a rollout may be a few updates old. Its returns are used as they are,
 weighted by min(1, pi / mu), so that actions the policy has since dropped are not pushed down for ever.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,10 +1,8 @@
 """What the runtime asks of an algorithm."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +25,9 @@ from asyncrl.rollout import Rollout
 
 Metrics = dict[str, Tensor | float]
 Terms = dict[str, Tensor]
-S = TypeVar("S", bound=AlgoConfig)
-M = TypeVar("M", bound=Model)
 
 
-class Algorithm(nn.Module, ABC, Generic[S, M]):
+class Algorithm[S: AlgoConfig, M: Model](nn.Module, ABC):
     """Keep all that must outlive an update in parameters and buffers.
 
     The runtime checkpoints `state_dict()`, and puts it back when an update fails or leaves a non-finite number.

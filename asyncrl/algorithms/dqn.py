@@ -1,7 +1,5 @@
 """Ape-X DQN (Horgan et al., 2018): double, dueling, n-step Q-learning from a prioritised replay."""
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 import numpy as np

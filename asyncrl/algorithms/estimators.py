@@ -1,7 +1,5 @@
 """Pure estimators over time-major tensors."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Making the statistics of rewards and observations cover relabelled steps, which are most of what is learned from."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """IMPALA (Espeholt et al., 2018): actor-critic on V-trace targets, which correct for policy lag."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

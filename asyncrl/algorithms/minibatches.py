@@ -1,7 +1,5 @@
 """Cutting batches into minibatches, and joining them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

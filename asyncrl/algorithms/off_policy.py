@@ -1,16 +1,14 @@
 """What DQN and SAC share: a replay, a fixed ratio of learning to collecting, and target networks."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.algorithms.base import Algorithm, M, Metrics, Terms, steps_for_batch
+from asyncrl.algorithms.base import Algorithm, Metrics, Terms, steps_for_batch
 from asyncrl.algorithms.goals import observe_relabelled_rewards, with_achieved_goals
 from asyncrl.algorithms.minibatches import averaged
 from asyncrl.algorithms.rewards import BinFitter, RewardScaler
@@ -19,6 +17,7 @@ from asyncrl.config.algorithms import BUILT_IN, ReplayConfig
 from asyncrl.envs.goals import Goals, why_not_relabel
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
+from asyncrl.models.base import Model
 from asyncrl.models.outliers import LARGEST
 from asyncrl.models.tensors import to_tensor
 from asyncrl.replay.buffer import Replay, Transitions
@@ -26,7 +25,6 @@ from asyncrl.replay.goals import GoalReplay
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
-S = TypeVar("S", bound=ReplayConfig)
 #: Minibatches drawn from the replay in one go, if their observations are small. Priorities are that many steps old.
 _DRAWN_TOGETHER, _DRAWN_BYTES = 16, 1 << 23
 _LEAST_BATCHES = 8
@@ -34,7 +32,7 @@ _PRIORITIES_SAMPLED = 512
 _BEYOND_LOW = {"model.network": "residual", "model.hidden": [128, 128], "algo.lr": 6e-4}
 
 
-class OffPolicy(Algorithm[S, M]):
+class OffPolicy[S: ReplayConfig, M: Model](Algorithm[S, M]):
     """Each batch is stored, then earns `replay_ratio` gradient steps per env step, however long they take.
 
     The replay is no part of `state_dict()`: an update that is undone leaves it alone, and the learner saves it apart.

@@ -1,7 +1,5 @@
 """Adam and RMSProp with gradient clipping, over all parameters as one vector."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable
 

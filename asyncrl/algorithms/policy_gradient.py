@@ -1,10 +1,8 @@
 """The gradient step that A2C and IMPALA share. They differ in how they estimate returns."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +16,8 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.rollout import Rollout
 
-S = TypeVar("S", bound=ActorCriticConfig)
 
-
-class PolicyGradient(Algorithm[S, ActorCritic]):
+class PolicyGradient[S: ActorCriticConfig](Algorithm[S, ActorCritic]):
     """One RMSProp step for each group of whole columns, on targets from the networks as they then are."""
 
     #: The value loss is this share of the mean squared error.

@@ -5,8 +5,6 @@ against the policy at the start of the update, and each step is weighted by that
 the behaviour policy. With no lag, every weight is 1 and this is plain PPO.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

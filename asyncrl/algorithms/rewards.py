@@ -1,7 +1,5 @@
 """Clipping stray rewards, and scaling all of them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,11 +1,9 @@
 """The networks that value the next observation."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +11,8 @@ from torch import Tensor, nn
 from asyncrl.models.encoders import Part
 from asyncrl.models.tensors import lerp_each
 
-N = TypeVar("N", bound=nn.Module)
 
-
-class Target(nn.Module, Generic[N]):
+class Target[N: nn.Module](nn.Module):
     """A lagging copy of a network, always in evaluation mode. Give it inputs that the source has prepared."""
 
     def __init__(self, source: N) -> None:

@@ -1,7 +1,5 @@
 """The command line. Only here are signals handled, the loop chosen and exit codes set."""
 
-from __future__ import annotations
-
 import io
 import signal
 import sys

@@ -1,7 +1,5 @@
 """`asyncrl board`: the dashboard, over every run under a folder."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import sys

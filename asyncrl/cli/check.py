@@ -1,7 +1,5 @@
 """`asyncrl check`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import sys

@@ -1,7 +1,5 @@
 """Asking a run from outside it: over HTTP while it is live, and from its files otherwise."""
 
-from __future__ import annotations
-
 import http.client
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

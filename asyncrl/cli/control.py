@@ -1,7 +1,5 @@
 """The commands that steer a live run, through its HTTP API."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The commands for many runs."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Commands that go on for long, with signals turned into a clean stop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

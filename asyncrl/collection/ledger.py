@@ -1,7 +1,5 @@
 """Who holds which columns of the shared rollouts, and who may have some. Decisions only."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple

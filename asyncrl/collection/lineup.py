@@ -1,7 +1,5 @@
 """Who plays in an env with several agents, settled once so that every worker on every node has the same."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

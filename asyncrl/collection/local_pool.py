@@ -1,7 +1,5 @@
 """The env workers of one machine, with their inference server if they have one."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 

@@ -1,7 +1,5 @@
 """The `auto` choices that follow the machine: how many workers, and where the policy runs. Decisions only."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise

@@ -1,7 +1,5 @@
 """What the rest of a run asks of its env workers, whether they are on this machine or on a cluster."""
 
-from __future__ import annotations
-
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Waiting on the ledger."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from dataclasses import dataclass

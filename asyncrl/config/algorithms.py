@@ -1,7 +1,5 @@
 """The settings under `algo`. Which keys exist depends on `algo.name`."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field

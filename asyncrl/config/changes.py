@@ -1,7 +1,5 @@
 """How one set of stored settings differs from another."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Mapping
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """The env that evaluation plays on: `eval.env`, laid over `env`."""
 
-from __future__ import annotations
-
 from asyncrl.config.schema import Config
 from asyncrl.config.sources import Settings, merge
 from asyncrl.config.stored import as_settings

@@ -1,7 +1,5 @@
 """The types that settings are made of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Never
 

@@ -1,7 +1,5 @@
 """Changing the settings of a live run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from asyncrl.config.schema import Config

@@ -1,7 +1,5 @@
 """Reading the YAML that people write."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

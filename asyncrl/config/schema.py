@@ -1,7 +1,5 @@
 """Every setting, with its type, default and meaning."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Any, Literal, Self
 

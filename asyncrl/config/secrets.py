@@ -1,7 +1,5 @@
 """Passwords and keys among the env's arguments: finding them, and keeping them out of what others may read."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Where settings come from: a TARGET, a YAML file, `key=value` words. Each gives a plain nested dict."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """A `Config` as it is kept in run directories and checkpoints."""
 
-from __future__ import annotations
-
 import datetime
 import io
 import os

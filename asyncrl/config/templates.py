@@ -1,7 +1,5 @@
 """`${env:NAME}` in settings: expanded for use, and kept unexpanded in all that is stored or shown."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

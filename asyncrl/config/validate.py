@@ -1,7 +1,5 @@
 """From plain settings to a `Config`, or to one error that lists every problem."""
 
-from __future__ import annotations
-
 import reprlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From the policy's raw samples to actions inside the env's space."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

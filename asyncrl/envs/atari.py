@@ -1,7 +1,5 @@
 """Atari games as they are usually trained on, after Mnih et al. (2015) and OpenAI's Baselines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial

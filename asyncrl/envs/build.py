@@ -1,7 +1,5 @@
 """From a recipe to a live env."""
 
-from __future__ import annotations
-
 import importlib.util
 import pickle
 import random

@@ -1,7 +1,5 @@
 """Making the user's own calls into training envs, as for a curriculum."""
 
-from __future__ import annotations
-
 import inspect
 import pickle
 from typing import Any

@@ -1,7 +1,5 @@
 """One env, with everything that it returns checked before it is stored."""
 
-from __future__ import annotations
-
 import inspect
 import reprlib
 from collections.abc import Mapping
@@ -72,7 +70,7 @@ class CheckedEnv:
         self.steps += 1
         try:
             obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             self.refuse(f"step() returned {_brief(result)}, expected 5 values.{_advice_on_step(result)}")
         try:
             if type(reward) is not float:
@@ -167,7 +165,7 @@ class CheckedEnv:
             return self._mask_method()
         try:
             return (info if self._mask_source == "info" else obs)["action_mask"]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             if final:  # an env has no reason to mask the actions after its last step
                 return np.ones(sum(self.spaces.choices), bool)
             raise BadData(f"{self._mask_source}['action_mask'] is missing") from None

@@ -1,7 +1,5 @@
 """Gymnasium spaces to descriptions, and back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The goals in an observation, and what a worker records with each step so that a replay can swap them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -49,7 +47,7 @@ def why_not_relabel(spaces: Spaces) -> str | None:
         return "the env has no compute_reward(achieved_goal, desired_goal, info)"
     leaves = spaces.observation.leaves
     achieved, desired = ([leaves[k] for k in _places(leaves, key)] for key in (ACHIEVED, DESIRED))
-    if len(achieved) != len(desired) or not all(map(_can_stand_for, achieved, desired)):
+    if len(achieved) != len(desired) or not all(map(_can_stand_for, achieved, desired, strict=True)):
         found = (", ".join(leaf.summary(bounds=False) for leaf in parts) for parts in (achieved, desired))
         return "an achieved goal ({}) cannot take the place of a desired one ({})".format(*found)
     return None

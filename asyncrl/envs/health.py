@@ -1,7 +1,5 @@
 """Whether faults are bad luck, an outage or a bug. Decisions only: the caller has the clock."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass, replace
 

@@ -5,8 +5,6 @@ later in its episode. Here each goal is given to earlier steps, so that the answ
 committed and travel with it, and nobody has to wait for the episode to end or to ask the env again.
 """
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections import deque

@@ -1,7 +1,5 @@
 """Reading the numbers that a run logs out of an env's `info`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice

@@ -1,7 +1,5 @@
 """Telling a user what their target is, when it is not an env that asyncrl can step."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -142,7 +140,7 @@ def accepts(factory: Callable[..., Any], name: str) -> bool:
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
-        return dict(inspect.signature(function).parameters)
+        return dict(references.signature(function).parameters)
     return {}
 
 
@@ -150,7 +148,7 @@ def _misfit(function: Any, /, *given: Any, **named: Any) -> str:
     """Why the arguments do not fit, or nothing."""
     try:
         with contextlib.suppress(ValueError):  # a builtin may have no signature
-            inspect.signature(function).bind(*given, **named)
+            references.signature(function).bind(*given, **named)
     except TypeError as error:
         known = _parameters(function)
         return f"{error}." + "".join(references.suggest(str(name), known) for name in named if name not in known)

@@ -5,8 +5,6 @@ The process calls `allot` for the envs that it holds, `begin` before it builds o
 gives one env's part, in that process or in the supervisor. Put it in `Fault.journal`, and `EnvProcess` keeps it.
 """
 
-from __future__ import annotations
-
 import pickle
 import random
 import time

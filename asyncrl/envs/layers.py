@@ -1,7 +1,5 @@
 """Looking through an env's wrappers."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sized

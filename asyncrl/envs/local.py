@@ -1,7 +1,5 @@
 """Building, calling and closing envs in this process, with the phase of each call on the heartbeat."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import inspect
@@ -9,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
@@ -32,7 +30,6 @@ from asyncrl.seeds import Seeds
 if TYPE_CHECKING:
     import asyncio
 
-T = TypeVar("T")
 #: Makes one call into an env under a phase's deadline: `await call(phase, function, *args)`.
 Call = Callable[..., Awaitable[Any]]
 
@@ -254,7 +251,7 @@ class LocalEnvs:
         return self.call(Phase.BUILD, index, in_loop)
 
 
-def run_at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_at_once[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that never has to wait, with no event loop: a plain env may run one of its own."""
     try:
         coroutine.send(None)

@@ -1,7 +1,5 @@
 """What the supervisor and a process that holds envs say to each other."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

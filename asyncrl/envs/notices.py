@@ -1,7 +1,5 @@
 """Passing the warnings of asyncrl's own checks from a child to the run's user, who does not read the child's log."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Copying observations into rows of arrays, and refusing those that are wrong."""
 
-from __future__ import annotations
-
 import contextlib
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -168,7 +166,7 @@ def _descend(obs: Any, leaf: Leaf) -> Any:
     try:
         for key in leaf.path:
             obs = obs[key]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         found = f"keys {list(obs)}" if isinstance(obs, dict) else reprlib.repr(obs)
         raise BadData(f"{leaf.name} is missing; found {found}") from None
     return obs

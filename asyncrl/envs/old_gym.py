@@ -1,10 +1,7 @@
 """Envs of the old `gym` package, through shimmy."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
-import inspect
 import sys
 from typing import Any
 
@@ -12,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from asyncrl import references
 from asyncrl.errors import ConfigError
 
 
@@ -57,7 +55,7 @@ def _adapter() -> Any:
             gymnasium.Env.reset(self, seed=seed)
             env = self.gym_env
             inner = getattr(env, "unwrapped", env)
-            if "seed" in inspect.signature(inner.reset).parameters:
+            if "seed" in references.signature(inner.reset).parameters:
                 result = env.reset(seed=seed)
             else:
                 if seed is not None and callable(getattr(env, "seed", None)):
@@ -80,7 +78,7 @@ def _adapter() -> Any:
 
         def render(self) -> Any:
             inner = getattr(self.gym_env, "unwrapped", self.gym_env)
-            if "mode" in inspect.signature(inner.render).parameters:
+            if "mode" in references.signature(inner.render).parameters:
                 return inner.render(mode="rgb_array")
             return self.gym_env.render()
 

@@ -1,7 +1,5 @@
 """Watching for envs that once worked and are down."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Timing an env with random actions."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from statistics import median

@@ -1,7 +1,5 @@
 """What a process does when one of its envs fails: report it, and decide when and where to build it again."""
 
-from __future__ import annotations
-
 import gc
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Where what an agent learns from differs from the episodes and returns that are reported."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 #: The key in `info` of a step that cost a life, but did not end the episode.

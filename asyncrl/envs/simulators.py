@@ -1,7 +1,5 @@
 """Which env started which process, so that one env's simulator can be ended without its neighbours'."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Observation and action spaces as trees of leaves, built from a description that JSON can hold."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Processes that hold envs, as the supervisor sees them. None of this needs a run, a learner or torch."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
@@ -9,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
-
-from typing_extensions import TypeVar
 
 from asyncrl.context import Context
 from asyncrl.envs.health import EnvHealth, WorkerLife, pause_before_retry
@@ -28,12 +24,11 @@ from asyncrl.supervision import RunProcess
 if TYPE_CHECKING:
     from asyncrl.envs.local import EnvService
 
-S = TypeVar("S", bound="EnvService")
 #: How long a child may stay in a call that it was asked to drop, before it is killed with its envs unclosed.
 _GRACE_S = 2.0
 
 
-class EnvProcess(RunProcess[S]):
+class EnvProcess[S: EnvService](RunProcess[S]):
     """A child that holds envs: its deadlines are the env's, and its envs are closed before it is ended."""
 
     def __init__(self, context: Context, name: str, service: str) -> None:
@@ -103,7 +98,7 @@ class EnvProcess(RunProcess[S]):
         await super().retire()
 
 
-class EnvGroup(EnvProcess[S]):
+class EnvGroup[S: EnvService](EnvProcess[S]):
     """A child whose `envs` are kept going for as long as `health` sees no bug in them.
 
     The child rebuilds an env that raises, and sends a notice. This replaces the child when it dies, hangs or asks.

@@ -1,7 +1,5 @@
 """Text as a row of codes, which are the same in every process."""
 
-from __future__ import annotations
-
 import re
 import string
 import warnings

@@ -1,7 +1,5 @@
 """Reading the values that an env returns. What has one clear meaning is accepted, and the rest is refused by name."""
 
-from __future__ import annotations
-
 import contextlib
 import reprlib
 from collections.abc import Mapping, Sized

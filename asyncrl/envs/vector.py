@@ -1,7 +1,5 @@
 """An env's own vector form: many envs behind one `step`."""
 
-from __future__ import annotations
-
 import contextlib
 import reprlib
 from collections.abc import Callable, Mapping, Sequence

@@ -1,15 +1,10 @@
 """The part of an observation that the actor sees: all but the keys under `model.critic_only`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TypeVar
 
 from asyncrl.envs.spaces import Description, Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.references import suggest
-
-T = TypeVar("T")
 
 
 class Visible:
@@ -27,7 +22,7 @@ class Visible:
         self.hidden = [i for i, leaf in enumerate(leaves) if leaf.path not in paths]
         self._picked = self.seen + [len(leaves)] * bool(whole.mask)
 
-    def pick(self, rows: list[T]) -> list[T]:
+    def pick[T](self, rows: list[T]) -> list[T]:
         """The actor's arrays, from one for each leaf and then any mask."""
         return [rows[i] for i in self._picked] if self.hidden else rows
 

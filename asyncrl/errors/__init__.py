@@ -1,7 +1,5 @@
 """What can go wrong, in the words that every layer shares."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from asyncrl.errors.fault import Fault, Phase

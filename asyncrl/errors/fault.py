@@ -1,15 +1,11 @@
 """One fault, and the report that people read about it."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, Literal, cast
-
-from typing_extensions import TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 Kind = Literal[
     "exception", "config", "bad_data", "crash", "hang", "memory", "non_finite", "disk", "stall", "killed", "requested"

@@ -1,7 +1,5 @@
 """Tracebacks and stack dumps, cut down to the frames that a user can act on."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """Evaluating during training, and keeping the best checkpoint."""
 
-from __future__ import annotations
-
 import asyncio
 from dataclasses import replace
 from pathlib import Path

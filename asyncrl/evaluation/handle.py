@@ -1,7 +1,5 @@
 """One evaluator, as the supervisor sees it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """Who plays which episode of one evaluation, and when to give one up. Decisions only."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from pathlib import Path
 

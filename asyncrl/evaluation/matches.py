@@ -1,7 +1,5 @@
 """Playing whole games of an env with several agents."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from statistics import fmean

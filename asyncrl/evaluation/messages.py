@@ -1,7 +1,5 @@
 """What the evaluator answers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 

@@ -1,7 +1,5 @@
 """The evaluators of a run, which play episodes side by side."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What the supervisor can ask of the evaluator."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING
 

@@ -1,13 +1,11 @@
 """Supervised children with no training around them, as for evaluating a stored run."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncrl import extras
 from asyncrl.config.evaluation import laid_over
@@ -25,8 +23,6 @@ from asyncrl.storage.origin import relocated
 from asyncrl.supervision import RunProcess
 from asyncrl.telemetry.events import Event
 from asyncrl.units import plural
-
-T = TypeVar("T")
 
 
 async def evaluate(
@@ -94,7 +90,7 @@ def _envs_of_run(checkpoint: Checkpoint) -> int:
     return int(stored["env"]["count"]) + int(stored["eval"].get("env", {}).get("count", 1))
 
 
-async def serve_alone(handles: Sequence[RunProcess], job: Coroutine[Any, Any, T]) -> T:
+async def serve_alone[T](handles: Sequence[RunProcess], job: Coroutine[Any, Any, T]) -> T:
     """Keep these children alive until `job` is done."""
     context = handles[0].context
     async with context.children:

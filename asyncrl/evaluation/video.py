@@ -1,7 +1,5 @@
 """Recording an episode."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 from typing import Any

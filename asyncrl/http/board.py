@@ -1,7 +1,5 @@
 """The routes of `asyncrl board`. Under `/runs/{run}`, they are those that the dashboard uses on a live run."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable

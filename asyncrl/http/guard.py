@@ -1,7 +1,5 @@
 """What stands before every route: the token, the origin, and errors as JSON."""
 
-from __future__ import annotations
-
 import hmac
 import re
 from collections.abc import Awaitable, Callable

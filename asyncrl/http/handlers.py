@@ -1,7 +1,5 @@
 """What each route does: a thin layer over `Run`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json
@@ -108,7 +106,7 @@ async def stop(run: Run, request: web.Request) -> web.Response:
 async def restart(run: Run, request: web.Request) -> web.Response:
     try:
         await run.restart_worker(int(request.match_info["id"]))
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         raise web.HTTPNotFound(text="There is no such worker.") from None
     return await status(run, request)
 

@@ -1,14 +1,11 @@
 """The OpenAPI document."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from aiohttp import web
 from pydantic import TypeAdapter
-from typing_extensions import TypedDict
 
 from asyncrl.config.live import LIVE_KEYS
 from asyncrl.run.run import Run

@@ -1,7 +1,5 @@
 """The dashboard as one document, put together from the files in `dashboard/`. It holds no data."""
 
-from __future__ import annotations
-
 import functools
 import json
 import secrets

@@ -1,7 +1,5 @@
 """A status in Prometheus's text format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

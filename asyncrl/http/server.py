@@ -1,7 +1,5 @@
 """Listening on a port: for one run as long as it lasts, or for the board."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

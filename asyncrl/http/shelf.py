@@ -1,7 +1,5 @@
 """The runs under one folder, as the board shows them. All of it reads files, and so blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The routes of one run. The OpenAPI document is made from the same table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from aiohttp import web

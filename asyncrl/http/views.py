@@ -1,7 +1,5 @@
 """What the dashboard shows, as JSON. All of it reads files, and so blocks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +32,7 @@ class Span:
             return cls(axis)
         try:
             low, high = float(query["from"]), float(query["to"])
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             low = high = math.nan
         if not low <= high:
             raise ConfigError("from and to should be two numbers, the lower first.")

@@ -1,7 +1,5 @@
 """The learner of an env with several agents: an ordinary learner for each policy, in the one process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean

@@ -1,7 +1,5 @@
 """The learner, as the supervisor sees it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Putting a checkpoint's tensors into an algorithm: all of them to resume, or what was learned to start a new run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the learner is told and what it answers. Reading it takes no torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The earlier versions that self-play is against, and the rating of the current one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

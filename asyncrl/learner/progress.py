@@ -1,7 +1,5 @@
 """How far a run has come. The learner counts it, so a checkpoint's counters always match its weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeping a run's replays on the disk, from a thread of their own, and reading them back."""
 
-from __future__ import annotations
-
 import errno
 import os
 import threading

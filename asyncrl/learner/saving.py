@@ -1,7 +1,5 @@
 """Writing checkpoints from inside the learner, also on a full disk and in the middle of a long gradient step."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import threading

@@ -1,7 +1,5 @@
 """What the supervisor can ask of the learner."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

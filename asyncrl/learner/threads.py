@@ -4,8 +4,6 @@ Threads wait for each other after every kernel. So when something else takes a c
 together are many times slower than one alone, and only a trial shows it.
 """
 
-from __future__ import annotations
-
 from itertools import cycle
 
 _WINDOW_S = 0.25

@@ -1,7 +1,5 @@
 """The policy and value networks, on a shared encoder and memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

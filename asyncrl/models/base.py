@@ -1,7 +1,5 @@
 """What the runtime asks of a model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The distribution over raw actions: independent categorical choices, then independent Gaussians."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

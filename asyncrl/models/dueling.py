@@ -1,7 +1,5 @@
 """A dueling Q network that explores with a different epsilon in each env."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

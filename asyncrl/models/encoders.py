@@ -1,7 +1,5 @@
 """From observation leaves to one feature vector. The space alone decides how each leaf is encoded."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

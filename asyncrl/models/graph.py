@@ -1,16 +1,11 @@
 """Running a function of tensors on a GPU again with one launch, in place of one for each kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
-R = TypeVar("R")
 
-
-def capture(function: Callable[[], R], device: torch.device) -> tuple[Callable[[], None], R]:
+def capture[R](function: Callable[[], R], device: torch.device) -> tuple[Callable[[], None], R]:
     """Record `function` as a CUDA graph, which runs none of it. Returns a way to play it, and its results' memory.
 
     As with a tape, whatever varies must be a tensor that is changed in place. RuntimeError if it cannot be recorded.

@@ -1,7 +1,5 @@
 """A recurrent layer whose state is cleared at the start of each episode."""
 
-from __future__ import annotations
-
 from typing import Self
 
 import torch

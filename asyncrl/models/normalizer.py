@@ -1,7 +1,5 @@
 """Running means and spreads, and observations standardised by them."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor, nn

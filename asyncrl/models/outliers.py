@@ -1,7 +1,5 @@
 """Telling a stray value from a size that recurs, so that no single value dominates what is learned."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """How many digits the arithmetic keeps. Weights, losses and statistics are always float32."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

@@ -1,7 +1,5 @@
 """The network of `model.network=residual`, after SimbaV2 (Lee et al., 2025) and FlashSAC."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Self

@@ -1,7 +1,5 @@
 """The networks of soft actor-critic."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

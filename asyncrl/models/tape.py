@@ -4,8 +4,6 @@ For a small network those cost more than the arithmetic. This is what a CUDA gra
 It rests on private parts of torch, so ask `tapes_work` first, and check each tape against the plain call.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from functools import cache, partial

@@ -1,7 +1,5 @@
 """Moving arrays to a device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How the critic of `dqn` or `sac` gives a value: as one number, or as a distribution over bins."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -1,7 +1,5 @@
 """Working on a small part of a Box of actions, where the whole of it is too coarse."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

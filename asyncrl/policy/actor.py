@@ -1,7 +1,5 @@
 """A copy of the model that follows the published weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """One agent's policy, out of a run with several agents."""
 
-from __future__ import annotations
-
 import copy
 import io
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What a trained algorithm expects of an observation, in the env's own rewards."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

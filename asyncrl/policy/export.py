@@ -1,7 +1,5 @@
 """A policy as one ONNX file: raw observations in, env-ready actions out."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A model's `act` on a GPU, as one launch that copies in, computes and copies out."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Checking the observations and masks that a user gives a policy, and laying them out as rollouts do."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +67,7 @@ class InputReader:
             for key in leaf.path if stacked else ():
                 observations = observations[key]
             return len(observations)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise ValueError(f"Pass a list of observations, or a batch with a row of {leaf.name} for each.") from None
 
     def _mask_of(self, observation: Any, mask: Any, argument: str) -> Any:

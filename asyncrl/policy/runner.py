@@ -1,7 +1,5 @@
 """A model's `act`, on arrays."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A trained policy, loaded from a checkpoint."""
 
-from __future__ import annotations
-
 import copy
 import io
 import pickle
@@ -36,7 +34,7 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """The algorithm's state. Nothing in the file is run as code."""
     try:
         tensors: dict[str, torch.Tensor] = torch.load(io.BytesIO(checkpoint.state), "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
+    except pickle.UnpicklingError, RuntimeError, EOFError:
         raise CheckpointError(f"{checkpoint.path} holds something other than tensors, and was not loaded.") from None
     return tensors
 

@@ -1,7 +1,5 @@
 """Tensors that were saved in format 1, in today's terms. The policy stays exactly what it was."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """The supervisor's handle on one child process."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -13,11 +11,10 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, Any, Generic, ParamSpec, cast
+from typing import IO, Any, cast
 
 import cloudpickle
 import psutil
-from typing_extensions import TypeVar
 
 from asyncrl.errors import Fault, Phase
 from asyncrl.errors.frames import describe_dump
@@ -28,9 +25,6 @@ from asyncrl.process.output import Output
 from asyncrl.process.serve import invoke
 from asyncrl.process.timing import Deadline, StillTimer
 
-P = ParamSpec("P")
-S = TypeVar("S", default=Any)
-T = TypeVar("T")
 TICK_S = 0.1
 _NO_STACK = "It has no stack to show: it is starting or has ended."
 _STACK_WAIT_S = 0.25
@@ -114,7 +108,7 @@ class _MethodNames:
         return name
 
 
-class Child(Executor, Generic[S]):
+class Child[S = Any](Executor):
     """An executor over one process. Calls run there in order, and under the role's deadlines.
 
     Unlike a thread, the process can be killed when it is stuck. Use a child from its own event loop only.
@@ -154,7 +148,7 @@ class Child(Executor, Generic[S]):
             self._transports.append(await stream.read_from(end))
         self._watcher = asyncio.create_task(self._watch(), name=f"watch {self.role.name}")
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         if self.lost.done():
@@ -167,7 +161,7 @@ class Child(Executor, Generic[S]):
             self._transports[0].write(request)
         return future
 
-    def call(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+    def call[**P, T](self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Run a method of `self.service` in the child."""
         return self._loop.run_in_executor(self, partial(invoke, cast(str, method), *args, **kwargs))
 
@@ -185,7 +179,7 @@ class Child(Executor, Generic[S]):
         if not self._dismissed.done():
             self._dismissed.set_result(fault)
 
-    async def during(self, waiting: Awaitable[T]) -> T:
+    async def during[T](self, waiting: Awaitable[T]) -> T:
         """Await something, but raise as soon as this child is lost or dismissed."""
         future: asyncio.Future[Any] = asyncio.ensure_future(waiting)
         try:

@@ -1,21 +1,18 @@
 """The owner of a run's processes, threads and shared memory. Leaving its `async with` reaps them all."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from asyncrl.process import heartbeat, system
 from asyncrl.process.child import Child, Launched, Role
 from asyncrl.process.interpreter import Interpreter
 from asyncrl.process.output import Output
 
-T = TypeVar("T")
 DESCRIPTORS_PER_CHILD = 4
 
 
@@ -45,7 +42,7 @@ class Children:
             self.live.remove(child)
             await self._run_to_end(child.reap())
 
-    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+    async def blocking[T](self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
 
     async def memory_mb(self) -> dict[Child, float]:
@@ -53,7 +50,7 @@ class Children:
         sizes = await self.blocking(self._launcher.memory, [child.process for child in self.live])
         return {child: sizes.get(child.process, 0) / 2**20 for child in self.live}
 
-    async def _run_to_end(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _run_to_end[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` to its end even if the caller is cancelled: half a spawn or half a kill leaks a process."""
         task = asyncio.create_task(work)
         self._shielded.add(task)

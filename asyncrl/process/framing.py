@@ -1,7 +1,5 @@
 """Message boundaries on a byte stream."""
 
-from __future__ import annotations
-
 import struct
 
 _HEADER = struct.Struct("!Q")

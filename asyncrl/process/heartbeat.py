@@ -1,7 +1,5 @@
 """A child's heartbeat: a few integers in shared memory that it writes and the supervisor samples."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from mmap import mmap
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """How a fresh Python is started. It inherits no lock or connection, and never re-imports the user's script."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """The cores and the memory that this process may use: the machine's, less what a container or a scheduler withholds."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """What children print: drained at once so that they never block, and kept within a cap."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 

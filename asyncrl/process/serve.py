@@ -1,7 +1,5 @@
 """The inside of every child: build one service object, then answer calls on it, one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib

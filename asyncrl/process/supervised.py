@@ -1,14 +1,12 @@
 """A child that is kept alive: when it fails, the fault is judged and another process takes over."""
 
-from __future__ import annotations
-
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 from asyncrl.errors import Fault, Phase
-from asyncrl.process.child import Child, ChildFault, Role, S
+from asyncrl.process.child import Child, ChildFault, Role
 from asyncrl.process.children import Children
 from asyncrl.process.heartbeat import ENVS_ALIVE, Reading
 from asyncrl.process.timing import Deadline
@@ -36,7 +34,7 @@ class ChildStatus(NamedTuple):
         return f"{self.name}{again} is in {self.reading.phase.label}{since}"
 
 
-class Supervised(ABC, Generic[S]):
+class Supervised[S = Any](ABC):
     """The supervisor's handle on one role, such as "worker 3". `S` is the service that its process runs."""
 
     def __init__(self, children: Children, name: str, service: str, on_slow: Callable[[Fault], None]) -> None:
@@ -103,7 +101,7 @@ class Supervised(ABC, Generic[S]):
             where, stack = await child.locate()
         return {"who": self.name, "pid": pid, "state": self.state, "phase": phase, "where": where, "stack": stack}
 
-    def check_memory(self) -> None:
+    def check_memory(self) -> None:  # noqa: B027
         """Called with each new `memory_mb`."""
 
 

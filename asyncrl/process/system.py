@@ -1,7 +1,5 @@
 """The operating system, as the rest of the package sees it. `posix` and `windows` each provide the same names."""
 
-from __future__ import annotations
-
 import sys
 
 from asyncrl.process import limits

@@ -1,7 +1,5 @@
 """When a child has taken too long, and whether it gets another chance. Decisions only: the caller has the clock."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import NamedTuple

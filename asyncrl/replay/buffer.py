@@ -1,12 +1,9 @@
 """Prioritised replay (Schaul et al., 2016) of n-step transitions."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -16,13 +13,12 @@ from asyncrl.replay.sum_tree import SumTree
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
-A = TypeVar("A")
 #: In place of a next entry: the step ended the episode; or no step has been taken from this observation.
 _TERMINAL, _OPEN = -1, -2
 
 
 @dataclass
-class Transitions(Generic[A]):
+class Transitions[A]:
     """The target of each is `returns + discounts * value(next_obs)`. All are [N, ...]."""
 
     obs: Sequence[A]

@@ -1,7 +1,5 @@
 """One stream's successive steps, as a replay takes them in, and many of those as the bytes of a saved record."""
 
-from __future__ import annotations
-
 import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

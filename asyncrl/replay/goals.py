@@ -1,7 +1,5 @@
 """A replay that also holds each step under goals that were achieved later in its episode."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where a replay keeps one leaf of its observations. Entries have ids that count up for ever, round a ring."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

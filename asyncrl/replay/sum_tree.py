@@ -1,7 +1,5 @@
 """Sampling in proportion to priorities."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from asyncrl.rollout.data import Array

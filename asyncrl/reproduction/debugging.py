@@ -1,7 +1,5 @@
 """`asyncrl reproduce --pdb`: repeating a fault in this process, with the terminal and no deadline."""
 
-from __future__ import annotations
-
 import contextlib
 import pdb
 import sys

@@ -1,7 +1,5 @@
 """Repeating a stored fault, under supervision or in a debugger, and saying what came of it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import pickle

@@ -1,7 +1,5 @@
 """Playing a journal back on a newly built env."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """Ranking groups of runs by the last value of a metric."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Curves of several runs on one x axis, averaged over the runs of each group."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

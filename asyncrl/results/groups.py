@@ -1,7 +1,5 @@
 """Sorting runs into groups that differ only in their seed, and naming what sets the groups apart."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

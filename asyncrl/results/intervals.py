@@ -1,7 +1,5 @@
 """Means over seeds, with 95% confidence intervals by Student's t."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What `events.jsonl` says about a run, over all its invocations: events, evaluations and counted faults."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

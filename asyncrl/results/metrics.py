@@ -1,7 +1,5 @@
 """Reading `metrics.jsonl` by seeking, in a time and memory that do not grow with the run."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import functools

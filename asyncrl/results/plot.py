@@ -1,7 +1,5 @@
 """A comparison as a figure: the curves with their bands, and beside them each seed's last value."""
 
-from __future__ import annotations
-
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING

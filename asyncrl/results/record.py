@@ -1,7 +1,5 @@
 """One run as others read it: its status, its settings with the secrets masked, and how it was started."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -54,7 +52,7 @@ def as_json(settings: Settings) -> dict[str, Any]:
 def _settings_in(folder: Path) -> dict[str, Any]:
     try:
         text = (folder / layout.CONFIG).read_text("utf-8")
-    except (PermissionError, FileNotFoundError):  # one that holds a secret is for its owner alone
+    except PermissionError, FileNotFoundError:  # one that holds a secret is for its owner alone
         text = checkpoints.find(folder)[0].meta["config"]
     # Parsing YAML is slow, and runs have most sections in common, so each section is parsed once.
     try:

@@ -1,7 +1,5 @@
 """Finding runs, and their status as their files give it. It imports little, so that `asyncrl status` is quick."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

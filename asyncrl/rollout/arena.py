@@ -1,7 +1,5 @@
 """The layout of a run's shared memory. Each process derives the same one from the same plan."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

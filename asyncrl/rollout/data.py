@@ -1,11 +1,9 @@
 """The rollout: the one contract between collecting and learning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +11,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 ArraySpec = tuple[tuple[int, ...], str]
 Allocate = Callable[[tuple[int, ...], str], Array]
-A = TypeVar("A")
-B = TypeVar("B")
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ def _declare(axes: Axes, dtype: str | None = None, width: str | None = None) -> 
 
 
 @dataclass
-class Rollout(Generic[A]):
+class Rollout[A]:
     """T real transitions in each of B columns, time-major. One column is one env; nothing is normalised.
 
     Row t + 1 of `obs` follows row t, except after a terminated or truncated step, where it starts the next episode.
@@ -99,14 +95,14 @@ class Rollout(Generic[A]):
     incarnations: A = _declare(Axes.COLUMN, "int64")
     """[B]: a column continues that env's previous one, from its last observation, only if this is the same."""
 
-    def map(self, change: Callable[[A], B]) -> Rollout[B]:
+    def map[B](self, change: Callable[[A], B]) -> Rollout[B]:
         return combine(lambda _, array: change(array), self)
 
 
 _AXES: dict[str, Axes] = {declared.name: declared.metadata["axes"] for declared in fields(Rollout)}
 
 
-def combine(change: Callable[..., B], *rollouts: Rollout[Any]) -> Rollout[B]:
+def combine[B](change: Callable[..., B], *rollouts: Rollout[Any]) -> Rollout[B]:
     """A rollout of `change(axes, array, ...)`, called with the matching arrays of all the `rollouts`."""
     changed: dict[str, Any] = {}
     for name, axes in _AXES.items():

@@ -1,7 +1,5 @@
 """Where workers and the inference server meet: a row of shared memory per env. A socket says which to read."""
 
-from __future__ import annotations
-
 import struct
 
 from asyncrl.rollout.data import Allocate, Shapes

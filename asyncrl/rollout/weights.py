@@ -1,7 +1,5 @@
 """Versioned weights in shared memory, with no lock: a reader or the writer may die at any instruction."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Mapping
 

@@ -1,7 +1,5 @@
 """Packing each env's stream of transitions into columns. Every kind of env goes through this one writer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

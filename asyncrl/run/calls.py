@@ -1,7 +1,5 @@
 """The user's calls into a live run's envs."""
 
-from __future__ import annotations
-
 import asyncio
 import pickle
 import reprlib

@@ -1,7 +1,5 @@
 """A run from start to end: how it ends, what is saved then, and the record of the outcome."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from dataclasses import replace

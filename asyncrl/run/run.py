@@ -1,7 +1,5 @@
 """The `Run` object, which the command line, the HTTP API and embedding programs all drive."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections import deque
@@ -77,7 +75,7 @@ class Run:
                     self.failure_seen = True
                 yield event
 
-    async def follow(self) -> AsyncGenerator[Event, None]:
+    async def follow(self) -> AsyncGenerator[Event]:
         """`events`, for asyncrl's own front ends."""
         backlog, arrived = deque(self._past, _EVENT_BACKLOG), asyncio.Event()
 

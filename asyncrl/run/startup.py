@@ -1,7 +1,5 @@
 """From nothing to a run that is ready to collect: spaces, then placement, then the model, then shared memory."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Filling in a run's status."""
 
-from __future__ import annotations
-
 import os
 import time
 

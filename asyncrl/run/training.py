@@ -1,7 +1,5 @@
 """The main loop, and the tasks that run beside it."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time

@@ -1,7 +1,5 @@
 """Watching the run as a whole: outages, and stalls that no single deadline catches."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable

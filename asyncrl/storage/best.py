@@ -1,7 +1,5 @@
 """Which checkpoint is the best. Its score is stored inside it, so the two cannot disagree after a crash."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from pathlib import Path

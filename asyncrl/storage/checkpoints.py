@@ -1,7 +1,5 @@
 """Checkpoint files: a zip of `meta.json` and `state.pt`. Finding and verifying one needs no torch."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import zipfile

@@ -1,7 +1,5 @@
 """Writing the run directory, on one thread of its own so that the loop never waits for a disk."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json
@@ -12,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.secrets import Redactor
@@ -30,7 +28,6 @@ from asyncrl.storage.whereabouts import current_path
 from asyncrl.telemetry.events import Event
 from asyncrl.telemetry.history import History
 
-T = TypeVar("T")
 SET_ASIDE = "metrics.set-aside.jsonl"
 _SUMMARY_BYTES = 256 << 10
 
@@ -66,7 +63,7 @@ class RunDirectory:
     def checkpoints(self) -> Path:
         return self.path / checkpoints.FOLDER
 
-    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+    async def blocking[T](self, function: Callable[..., T], *args: Any) -> T:
         # Shielded, so that what was handed to the thread is written even if the caller is cancelled.
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._disk, function, *args))
 

@@ -5,8 +5,6 @@ built, but for the secrets that `config.yaml` holds. Both may hold what the user
 owner can read them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The checkpoint that `init_from` names, and the model settings that come with it. All of it blocks."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from asyncrl.config import Config

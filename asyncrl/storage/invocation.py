@@ -1,7 +1,5 @@
 """How a run was started: the command, the versions of the libraries, and the commit of the user's code."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Reading a run directory from outside its run. It imports little, so that `asyncrl status` is quick."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

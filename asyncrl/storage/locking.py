@@ -1,7 +1,5 @@
 """Taking a run directory, new or to resume, and working out the run's settings. All of it blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Where a run's code was when it was stored, and where it is after the project has been moved or copied."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """What a checkpoint was trained on, and whether its scores still count."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import asdict
 from pathlib import Path

@@ -4,8 +4,6 @@ Each record covers a span of the run's steps, and the next begins where it ends.
 shows as a gap, and the records up to a checkpoint's step are the replay as it was at that checkpoint.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import math

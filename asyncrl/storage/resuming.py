@@ -1,7 +1,5 @@
 """What a resumed run tells its user, and what it keeps of the scores so far."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Following a run directory that is renamed or moved while its run is live."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A sweep's directory, and `sweep.json` in it, by which the same command finds its runs again. All of it blocks."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

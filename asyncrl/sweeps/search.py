@@ -1,7 +1,5 @@
 """Choosing trials with Optuna, and pruning those that fall behind. Decisions only: the caller stores `trials`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any

@@ -1,7 +1,5 @@
 """Dividing the cores and the env indices among the runs that go on at once. Decisions only."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from asyncrl.collection.placement import with_env_count

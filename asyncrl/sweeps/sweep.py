@@ -1,7 +1,5 @@
 """Driving a sweep's runs to their end, a few at a time."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -1,7 +1,5 @@
 """Where the time goes, from samples of what each child is doing, and so what limits the run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 

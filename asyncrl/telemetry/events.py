@@ -1,7 +1,5 @@
 """What happens in a run, as JSON objects with `time` and `event`, and the count of its faults."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The whole run's curves, in bounded memory."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

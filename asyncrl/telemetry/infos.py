@@ -1,7 +1,5 @@
 """Which of the `info` values of finished episodes count, and what the user should hear about the rest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Elapsed time and speed. Decisions only: the caller reads the clock."""
 
-from __future__ import annotations
-
 from collections import deque
 
 _WINDOW_S = 5.0

@@ -1,8 +1,6 @@
 """The one status structure behind `Run.status()`, `GET /status`, `asyncrl status` and `summary.json`."""
 
-from typing import Any, Literal, get_args
-
-from typing_extensions import TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from asyncrl.errors.fault import FaultJson
 

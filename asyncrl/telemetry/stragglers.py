@@ -1,7 +1,5 @@
 """Finding a worker whose envs are much slower than the others'. Decisions only."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median

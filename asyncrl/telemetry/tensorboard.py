@@ -1,7 +1,5 @@
 """Metrics as TensorBoard event files."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterable
 from pathlib import Path

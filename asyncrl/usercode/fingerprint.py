@@ -1,7 +1,5 @@
 """Telling whether a Python value that no file can hold, such as a lambda, is the one that an earlier process had."""
 
-from __future__ import annotations
-
 import hashlib
 import pickle
 import sys

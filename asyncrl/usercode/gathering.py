@@ -1,7 +1,5 @@
 """Finding the user's source files by following their imports, without running any of them."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import os
@@ -128,7 +126,7 @@ def _outline(source: bytes) -> tuple[str, set[tuple[str, int]]]:
     try:
         tree = ast.parse(source)
         code = ast.unparse(tree).encode(errors="replace")
-    except (SyntaxError, ValueError, RecursionError):  # if it cannot be imported either, the worker reports that
+    except SyntaxError, ValueError, RecursionError:  # if it cannot be imported either, the worker reports that
         tree, code = ast.parse(""), source
     return hashlib.sha256(code).hexdigest()[:16], set(_imports(tree))
 

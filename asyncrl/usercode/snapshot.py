@@ -1,7 +1,5 @@
 """The user's source files as they were when the run began. Workers import this, so it stays light."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os

@@ -1,7 +1,5 @@
 """Where the results of steps are kept: arrays in shared memory, and beside them what is no array."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Mapping
 from functools import reduce
@@ -50,7 +48,7 @@ class ObservationParts:
     def objects_in(self, obs: Any) -> list[Any]:
         try:
             return [reduce(getitem, path, obs) for path in self.object_paths]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise BadData(f"observation is {reprlib.repr(obs)}, expected one of {self._space}") from None
 
     def assemble(self, values: list[Any]) -> Any:

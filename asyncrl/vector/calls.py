@@ -1,7 +1,5 @@
 """Reading, setting and calling an env's attributes, through its wrappers."""
 
-from __future__ import annotations
-
 import pickle
 import traceback
 from collections.abc import Awaitable, Callable

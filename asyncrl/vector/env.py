@@ -1,7 +1,5 @@
 """The pool as a Gymnasium vector env."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self
 

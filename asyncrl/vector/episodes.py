@@ -1,7 +1,5 @@
 """Stable-Baselines3's `Monitor`, for workers, which do not load torch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """The user's thread's side of all the lines: sending requests, and waiting for each to end."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import selectors

@@ -1,7 +1,5 @@
 """One worker, as the supervisor sees it, and the news of it that the user's thread gets."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 from dataclasses import dataclass, replace

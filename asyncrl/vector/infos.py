@@ -1,7 +1,5 @@
 """Infos on their way to the user. One that holds only numbers travels packed, which is many times as fast."""
 
-from __future__ import annotations
-
 import struct
 from collections import defaultdict
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The user's thread's end of the socket to one worker process."""
 
-from __future__ import annotations
-
 import contextlib
 import select
 import selectors

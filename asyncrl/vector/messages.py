@@ -1,7 +1,5 @@
 """What the user's thread, the supervisor and the workers say to each other."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """From the user's arguments to a pool of envs."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Callable, Sequence

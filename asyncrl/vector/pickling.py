@@ -1,7 +1,5 @@
 """Pickling what is sent at every step. NumPy's own way takes longer than a step of a quick env."""
 
-from __future__ import annotations
-
 import copyreg
 import io
 import pickle

@@ -1,7 +1,5 @@
 """Supervised envs that are stepped and reset by index, with each fault turned into a marked truncation."""
 
-from __future__ import annotations
-
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Where a vector env's events and its workers' output go: to the `asyncrl` logger and stderr, or also to a folder."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging

@@ -1,7 +1,5 @@
 """What the supervisor can ask of a worker, in the order in which it does."""
 
-from __future__ import annotations
-
 import time
 
 from asyncrl.envs.build import Built

@@ -1,7 +1,5 @@
 """The thread that keeps the workers alive. It has a loop of its own, so the user's thread may have any or none."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import socket

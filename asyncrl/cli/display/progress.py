@@ -1,7 +1,5 @@
 """Feeding a screen from a run, on a thread of its own: a full terminal blocks its writer, and must not the run."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import sys

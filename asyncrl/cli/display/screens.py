@@ -1,7 +1,5 @@
 """The two ways to show progress: a live panel on a terminal, and log lines anywhere else."""
 
-from __future__ import annotations
-
 import time
 from typing import Any, TextIO
 

@@ -1,7 +1,5 @@
 """Showing a sweep while it goes on, and a comparison."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """Statuses and events in words."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

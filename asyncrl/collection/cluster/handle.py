@@ -1,7 +1,5 @@
 """The run's Ray driver, as the supervisor sees it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What the supervisor and the agent on each node say to each other. Ray carries it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

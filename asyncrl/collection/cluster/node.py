@@ -1,7 +1,5 @@
 """The Ray actor on a node. It keeps a pool of workers as a local run does, and relays their slots and faults."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """The env workers of a cluster, as the supervisor sees them: where each one is, and where it goes after a loss."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import math

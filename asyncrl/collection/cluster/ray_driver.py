@@ -4,8 +4,6 @@ In a process of its own, Ray takes nobody's signal handlers or connection, canno
 ends the agents when this process is killed.
 """
 
-from __future__ import annotations
-
 import select
 import socket
 import time

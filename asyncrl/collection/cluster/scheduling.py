@@ -1,7 +1,5 @@
 """Which node each worker goes to, and which nodes are avoided. Decisions only: the caller has the clock."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

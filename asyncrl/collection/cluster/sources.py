@@ -1,7 +1,5 @@
 """The user's own source files, for nodes that share no file system with the run."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

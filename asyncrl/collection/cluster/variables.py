@@ -1,7 +1,5 @@
 """Keeping Ray from changing the environment variables that a node's envs inherit."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 

@@ -1,7 +1,5 @@
 """A worker's connection to the inference server."""
 
-from __future__ import annotations
-
 import socket
 import time
 

@@ -1,7 +1,5 @@
 """The inference server, as the supervisor sees it."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from asyncrl.collection.pool import Pool

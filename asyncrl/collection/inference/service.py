@@ -1,7 +1,5 @@
 """One copy of each policy for all workers: it answers whichever requests are ready, as one batch."""
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import secrets

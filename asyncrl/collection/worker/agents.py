@@ -1,7 +1,5 @@
 """Gathering, in a worker, all who act in an env with several agents."""
 
-from __future__ import annotations
-
 import itertools
 import pickle
 from collections.abc import Sequence

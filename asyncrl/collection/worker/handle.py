@@ -1,7 +1,5 @@
 """One env worker, as the supervisor sees it."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Iterable

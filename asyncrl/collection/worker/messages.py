@@ -1,7 +1,5 @@
 """What the supervisor says to a worker."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from asyncrl.rollout.arena import ArenaPlan

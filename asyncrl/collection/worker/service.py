@@ -1,7 +1,5 @@
 """What the supervisor can ask of an env worker, in the order in which it does."""
 
-from __future__ import annotations
-
 import gc
 import pickle
 import socket

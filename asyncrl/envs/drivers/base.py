@@ -1,7 +1,5 @@
 """What every driver does: hold a worker's envs, keep them built, and fill slots with their steps."""
 
-from __future__ import annotations
-
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The loop for coroutine envs: each advances at its own pace, under its own deadline."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """One coroutine env's calls, and their deadlines."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import time

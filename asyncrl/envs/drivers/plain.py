@@ -1,7 +1,5 @@
 """The loop for plain envs: one call to the policy, then one step of each."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The loop for an env's own vector form."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """`asyncrl check` under supervision, and the settings that follow from its findings."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Callable

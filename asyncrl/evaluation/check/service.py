@@ -1,7 +1,5 @@
 """Trying an env with random actions, for `asyncrl check`."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import time

@@ -1,7 +1,5 @@
 """The arguments of a gradient step: tensors, in sequences and dataclasses."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable
 from typing import Any

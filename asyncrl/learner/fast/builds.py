@@ -1,7 +1,5 @@
 """Compiled gradient steps on disk, and the process that makes one."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

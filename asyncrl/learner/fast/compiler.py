@@ -1,7 +1,5 @@
 """Turning an algorithm's gradient step into one native library. It runs in a process of its own."""
 
-from __future__ import annotations
-
 import json
 import pickle
 import sys
@@ -120,7 +118,7 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
 
     def on_roots(*inputs: Tensor) -> Any:
         """Parameters are views of the optimiser's vector. Unaware of that, the compiler could reorder its writes."""
-        given = dict(zip(map(memory_of, roots.values()), inputs, strict=False))
+        given = dict(zip(map(memory_of, roots.values()), inputs, strict=True))
         return traced([_view(given[memory_of(x)], x) for x in own], list(inputs[len(roots) :]))
 
     named = _inputs(algorithm, arguments)

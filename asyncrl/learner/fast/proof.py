@@ -1,7 +1,5 @@
 """Comparing a fast form of the gradient step with the plain one, before it is trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A gradient step whose kernels are recorded once, on fixed inputs, and then only replayed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Running an algorithm's gradient steps: plainly at first, then from a recording, and compiled once that pays."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import time

@@ -1,7 +1,5 @@
 """What a child does for itself."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes
@@ -55,7 +53,7 @@ def stack_requests(line: socket.socket) -> Iterator[None]:
         marks.kill_descendants(*me)
 
     me = marks.own(), os.getpid()
-    faulthandler.enable(line.fileno())
+    faulthandler.enable(line.fileno(), c_stack=False)
     faulthandler.register(DUMP_SIGNAL, line.fileno())
     # Only the helper thread takes the signal: in any other it would cut short a system call of the env's.
     signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_SIGNAL])
@@ -77,8 +75,6 @@ def descendants() -> set[psutil.Process]:
 
 
 def _has_children() -> bool:
-    if not hasattr(os, "waitid"):  # macOS, before Python 3.13
-        return True
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

@@ -1,7 +1,5 @@
 """A small process that outlives the supervisor just long enough to kill whatever the run started."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

@@ -1,7 +1,5 @@
 """Starting children and ending them. Everything here may block, except where it says otherwise."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

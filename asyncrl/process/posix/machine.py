@@ -1,7 +1,5 @@
 """Shared memory, locks, limits and signals."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import mmap

@@ -1,7 +1,5 @@
 """Telling which processes a child has started. Each child has a mark, which its descendants inherit."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import resource
@@ -30,7 +28,7 @@ def _limit_can_be_a_mark() -> bool:
     try:
         limits = resource.prlimit(os.getpid(), _RLIMIT_LOCKS)
         resource.setrlimit(_RLIMIT_LOCKS, limits)
-    except (OSError, ValueError):  # Python turns EPERM into a ValueError
+    except OSError, ValueError:  # Python turns EPERM into a ValueError
         return False
     return bool(limits[1] == resource.RLIM_INFINITY)
 

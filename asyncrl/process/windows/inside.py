@@ -1,7 +1,5 @@
 """What a child does for itself. `posix.inside` says what each name is for."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import io
@@ -64,7 +62,7 @@ def stack_requests(line: socket.socket) -> Iterator[None]:
                         return
                     yield
 
-    faulthandler.enable(dumps)
+    faulthandler.enable(dumps, c_stack=False)
     return requests()
 
 

@@ -1,7 +1,5 @@
 """A Job Object: a set of processes that whatever they start joins, and that none of them can leave."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import sys

@@ -1,7 +1,5 @@
 """The calls into kernel32 that the standard library lacks."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Starting children and ending them. `posix.launch` says what each name is for."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

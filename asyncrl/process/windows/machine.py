@@ -1,7 +1,5 @@
 """Shared memory, locks, limits and signals. `posix.host` says what each name is for."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import msvcrt

@@ -1,7 +1,5 @@
 """What each request does to one env. It is written as coroutines, which for plain envs never have to wait."""
 
-from __future__ import annotations
-
 import gc
 import pickle
 import socket

@@ -1,7 +1,5 @@
 """Coroutine envs take their requests side by side, each under its own deadline, and each replies when it is done."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import pickle

@@ -1,7 +1,5 @@
 """Plain envs take their requests one after another."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import socket

@@ -1,7 +1,5 @@
 """Writing what the user's trainer does to each env into the journal, for `asyncrl reproduce`."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -97,7 +95,7 @@ class Recorder:
             else:
                 for row, data in zip(rows, map(dumps, actions), strict=True):
                     row[: len(data)] = np.frombuffer(data, np.uint8)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             rows[:] = 0
         return rows
 

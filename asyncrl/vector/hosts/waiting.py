@@ -1,7 +1,5 @@
 """How a worker of plain envs waits for its next request. For a quick env, waking up takes as long as stepping."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select
