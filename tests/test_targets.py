@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
+from asyncrl.envs.interface import accepts
 from asyncrl.evaluation.video import Recorder
 from asyncrl.process.serve import fault_from
 from tests.driving import collect, local
@@ -90,6 +91,12 @@ class Porting(gymnasium.Wrapper):
 
     def step(self, action):
         return self.env.step(action, 0.1)
+
+
+def test_annotations_may_name_types_that_are_never_imported():
+    def factory(size: OnlyForTypeCheckers = 1, *, env_index: int = 0) -> OnlyForTypeCheckers: ...  # noqa: F821
+
+    assert accepts(factory, "env_index") and not accepts(factory, "render_mode")
 
 
 def test_an_env_need_only_fit_the_wrapper_around_it():
