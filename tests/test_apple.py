@@ -71,5 +71,5 @@ def test_acting_and_learning_use_only_what_an_apple_gpu_has(lacking, algo, actio
     with Operators() as used:
         algorithm.learn_from(batch, 0)
         net.act([leaf[0] for leaf in batch.obs], batch.state, noise, batch.envs)
-    assert "addmm" in used.names and "take" in lacking
+    assert "addmm" in used.names and "mkldnn_linear" in lacking
     assert not used.names & lacking
