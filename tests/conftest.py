@@ -13,6 +13,7 @@ from hypothesis import settings
 from tests.harness import ROOT, TAG, Cli, eventually, tagged
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use over the network
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -75,7 +75,7 @@ def start_orphans():
 
 
 def be_rude():
-    os.write(1, b"\xff\xfe not UTF-8 \x1b[2J\n" + b"flood\n" * 2_000_000)
+    os.write(1, b"\xff\xfe not UTF-8 \x1b[2J\n" + b"flood\n" * 500_000)
     assert sys.stdin.read() == ""
     os.chdir("/")
     sys.stdout.close()

@@ -58,7 +58,14 @@ def tagged(tag):
         with contextlib.suppress(psutil.Error):
             if process.pid != os.getpid() and process.environ().get(TAG) == tag and alive(process.pid):
                 found.append(process)
-    return found
+    return [process for process in found if not _is_our_resource_tracker(process)]
+
+
+def _is_our_resource_tracker(process):
+    """Libraries that an ONNX export calls make Python start one, which lives as long as the test process."""
+    with contextlib.suppress(psutil.Error):
+        return process.ppid() == os.getpid() and "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+    return False
 
 
 def read_lines(path):

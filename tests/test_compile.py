@@ -41,7 +41,10 @@ def news(folder):
     ("env", "algo"),
     [
         ("CartPole-v1", {"name": "impala", "rollout_steps": 4}),
-        ("CartPole-v1", {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10}),
+        (
+            "CartPole-v1",
+            {"name": "dqn", "effort": "low", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10},
+        ),
         ("CartPole-v1", {"name": "ppo", "rollout_steps": 32, "minibatch_size": 16, "epochs": 2}),
         ("Pendulum-v1", {"name": "sac", "learning_starts": 0, "replay_ratio": 0.1, "minibatch_size": 16}),
     ],
@@ -55,7 +58,11 @@ def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, mo
     assert news(tmp_path / "False") == []
     assert "is compiled" in news(tmp_path / "True")[0]
     torch.testing.assert_close(weights(tmp_path / "True"), weights(tmp_path / "False"), rtol=1e-3, atol=1e-4)
-    assert len(list((tmp_path / "cache/asyncrl").iterdir())) == 1
+    libraries = len(list((tmp_path / "cache/asyncrl").iterdir()))
+    if algo["name"] == "sac":
+        assert libraries == 2, "one with the actor's step, and one without"
+        return
+    assert libraries == 1
 
     asyncrl.train(env, dir="auto", **{**settings, "seed": 2, "algo": {**algo, "lr": 1e-4}})
     assert "is compiled" in news(tmp_path / "auto")[0], "too short to compile, so it can only have come from the cache"

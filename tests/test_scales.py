@@ -265,7 +265,7 @@ def test_tiny_noise_gives_small_and_finite_updates():
     [
         ({"name": "ppo"}, 30_000),
         ({"name": "sac", "effort": "low"}, 3000),
-        ({"name": "sac", "minibatch_size": 32}, 1500),
+        ({"name": "sac", "minibatch_size": 32, "replay_ratio": 0.5}, 3000),
     ],
 )
 @pytest.mark.parametrize("need", [1, 900])

@@ -81,8 +81,12 @@ def test_truncation_bootstraps_from_the_final_observation(memory):
 
 @pytest.mark.slow
 def test_deterministic_runs_repeat_exactly(tmp_path):
-    def outcome(name, seed):
-        settings = {"total_steps": 6000, "env": {"count": 5}, "algo": {"rollout_steps": 32, "epochs": 2}}
+    def outcome(name, seed, **kwargs):
+        settings = {
+            "total_steps": 6000,
+            "env": {"count": 5, "kwargs": kwargs},
+            "algo": {"rollout_steps": 32, "epochs": 2},
+        }
         asyncrl.train(env("GlobalNoise"), dir=name, seed=seed, deterministic=True, **settings)
         tensors = read_tensors(checkpoints.find(tmp_path / name)[0])
         timings = ("time", "elapsed_s", "steps_per_s")
@@ -93,7 +97,7 @@ def test_deterministic_runs_repeat_exactly(tmp_path):
 
     first = outcome("a", 7)
     assert max(row["policy_lag"] for row in first[0]) == 1
-    assert outcome("b", 7) == first
+    assert outcome("b", 7, delay_s=0.0011) == first, "slow envs are committed one by one"
     assert outcome("c", 8)[1] != first[1]
 
 

@@ -91,11 +91,13 @@ def _path(details: ErrorDetails, settings: Any) -> KeyPath:
     """The error's location, less the names of union members that pydantic adds to it."""
     if details["type"] == "missing":
         return details["loc"]
-    for depth, key in enumerate(details["loc"]):
-        if not (isinstance(settings, dict) and key in settings) and not isinstance(key, int):
-            return details["loc"][:depth]
-        settings = settings[key]
-    return details["loc"]
+    path: KeyPath = ()
+    for key in details["loc"]:
+        if (isinstance(settings, dict) and key in settings) or isinstance(key, int):
+            path, settings = (*path, key), settings[key]
+        elif not isinstance(settings, list):  # the place of an item follows the name of its list's type
+            break
+    return path
 
 
 def _explain(details: ErrorDetails, path: KeyPath, keys: dict[str, Any], templates: dict[KeyPath, str]) -> str:

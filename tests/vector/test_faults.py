@@ -329,6 +329,8 @@ def test_an_env_that_keeps_taking_its_worker_down_is_set_apart(tmp_path, caplog)
         warmed_up(envs)
         order(tmp_path, "reset segfault always", 1)
         order(tmp_path, "step segfault", 0)
+        envs.send(ZEROS[:1], [0])  # alone, or env 1 might finish a step before the crash
+        envs.recv()
         envs.send(ZEROS)
         steps = np.zeros(4)
         while steps[[0, 2, 3]].min() < 20:

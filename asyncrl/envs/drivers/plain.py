@@ -61,14 +61,19 @@ class PlainDriver(Driver):
             actions = actions.tolist()  # type: ignore[attr-defined]
         started = time.perf_counter()
         if self._slow:
-            for position, action in zip(positions, actions, strict=True):
-                self._step([position], [action])
+            ended = [end for i, action in zip(positions, actions, strict=True) for end in self._step([i], [action])]
         else:
-            self._step(positions, actions)
+            ended = self._step(positions, actions)
+        # After all the steps either way, or timing would decide which env draws first from a global generator.
+        for position in ended:
+            if self._envs[position].goes_on:
+                self._writer.start_episode(position)
+            else:
+                self._reset(self._envs[position], position)
         self._slow = time.perf_counter() - started > _SLOW_STEP_S * len(positions)
 
-    def _step(self, positions: list[int], actions: Sequence[Any]) -> None:
-        """Step these envs, commit the steps that were sound, and reset the envs whose episodes ended."""
+    def _step(self, positions: list[int], actions: Sequence[Any]) -> list[int]:
+        """Step these envs, commit the steps that were sound, and return the envs whose episodes ended."""
         heartbeat, cells, envs, obs = self._heartbeat, self._heartbeat.cells, self._envs, self.obs
         rewards: dict[int, float] = {}
         ended: dict[int, bool] = {}
@@ -107,11 +112,7 @@ class PlainDriver(Driver):
         # Only now that the others' steps are safe: closing a broken env may hang, or cost the process.
         for indices, cause in failed.items():
             self._recovery.discard(indices, cause)
-        for position in ended:
-            if envs[position].goes_on:
-                self._writer.start_episode(position)
-            else:
-                self._reset(envs[position], position)
+        return [*ended]
 
     def _relabel(self, env: CheckedEnv, position: int, outcome: tuple[float, bool, bool]) -> None:
         assert self._hindsight is not None

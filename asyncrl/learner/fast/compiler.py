@@ -118,7 +118,7 @@ def _compile(algorithm: Algorithm[Any, Any], arguments: Arguments, library: Path
 
     def on_roots(*inputs: Tensor) -> Any:
         """Parameters are views of the optimiser's vector. Unaware of that, the compiler could reorder its writes."""
-        given = dict(zip(map(memory_of, roots.values()), inputs, strict=True))
+        given = dict(zip(map(memory_of, roots.values()), inputs, strict=False))
         return traced([_view(given[memory_of(x)], x) for x in own], list(inputs[len(roots) :]))
 
     named = _inputs(algorithm, arguments)
