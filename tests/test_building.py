@@ -105,6 +105,7 @@ def test_a_time_limit_holds_when_the_spec_cannot_be_copied(register, settings):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.slow_after_first
 def test_a_vectors_mask_method_is_obeyed(mode):
     def make(num_envs):  # a forbidden action raises
         return gymnasium.vector.SyncVectorEnv([lambda: MaskedRecall("method")] * num_envs, autoreset_mode=mode)
@@ -145,6 +146,7 @@ def make(env_index): return Doomed("always" if env_index == 2 else None)
 """
 
 
+@pytest.mark.slow
 def test_evaluation_swaps_no_episode_for_a_luckier_one(cli):
     (cli.folder / "doomed.py").write_text(DOOMED)
     run = cli.run("doomed.py:make", *QUICK, "total_steps=64", "seed=1", "eval={every_steps: 64, episodes: 2}")

@@ -169,7 +169,7 @@ def linear_encoder(space):
         ({"name": "ppo"}, {"memory": "gru", "feed_previous": True}),
         ({"name": "impala"}, {"normalize_observations": False, "activation": "relu"}),
         ({"name": "a2c", "normalize_rewards": False}, {}),
-        ({"name": "dqn", "learning_starts": 0}, {"encoder": linear_encoder}),
+        ({"name": "dqn", "learning_starts": 0, "replay_ratio": 0.05}, {"encoder": linear_encoder}),
         ({"name": "sac", "learning_starts": 0, "replay_ratio": 0.05}, {}),
     ],
     ids=lambda value: value.get("name", ""),
@@ -192,6 +192,7 @@ def test_the_largest_float_spoils_no_update(algo, model, when):
 @pytest.mark.parametrize(
     "algo", [{"name": "ppo"}, {"name": "dqn", "effort": "low"}, {"name": "dqn", "replay_ratio": 0.05}], ids=str
 )
+@pytest.mark.slow_after_first
 def test_a_run_learns_timestamps_despite_an_outlier_and_so_does_its_export(tmp_path, algo):
     need("onnxruntime")
     import onnxruntime

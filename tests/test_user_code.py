@@ -34,7 +34,7 @@ def write_game(folder, pay, bonus=0, imports="import rules"):
     (folder / "rules.py").write_text(f"PAY = {pay}")
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["game.py:Game", "game:Game"])
 def test_a_copied_or_moved_project_runs_its_own_code_from_any_folder(cli, target):
     write_game(cli.folder / "first", pay=1)
