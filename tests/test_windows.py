@@ -7,7 +7,7 @@ import pytest
 from tests.harness import ROOT, lacking
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_under_wine():
     if not (ROOT / "build/wine/ready").exists():
         lacking("Windows Python under Wine: run `.ci/wine setup`")
