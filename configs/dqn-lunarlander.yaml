@@ -3,5 +3,4 @@ env:
   id: LunarLander-v3
 algo:
   name: dqn
-  effort: low
 total_steps: 500_000

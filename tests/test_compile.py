@@ -43,7 +43,7 @@ def news(folder):
         ("CartPole-v1", {"name": "impala", "rollout_steps": 4}),
         (
             "CartPole-v1",
-            {"name": "dqn", "effort": "low", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10},
+            {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10},
         ),
         ("CartPole-v1", {"name": "ppo", "rollout_steps": 32, "minibatch_size": 16, "epochs": 2}),
         ("Pendulum-v1", {"name": "sac", "learning_starts": 0, "replay_ratio": 0.1, "minibatch_size": 16}),
@@ -124,9 +124,7 @@ def test_a_cached_library_serves_any_env_count_and_is_not_used_if_it_is_wrong(tm
     def train(envs, compiled):
         """Returns the algorithm, its arguments and the news, after checking its weights against plain steps."""
         (fast, arguments), (plain, _) = (
-            first_step(
-                {"name": "dqn", "effort": "low"}, NUMBERS, gym.Discrete(2), envs=envs, learner={"compile": compiled}
-            )
+            first_step({"name": "dqn"}, NUMBERS, gym.Discrete(2), envs=envs, learner={"compile": compiled})
             for _ in range(2)
         )
         arguments[0].fill_(1e-3)
@@ -159,7 +157,7 @@ ALGORITHMS = [
     ({"name": "impala"}, gym.Discrete(3)),
     ({"name": "a2c"}, NUMBERS),
     ({"name": "dqn"}, gym.MultiDiscrete([2, 3])),
-    ({"name": "dqn", "effort": "low"}, gym.Discrete(3)),
+    ({"name": "dqn", "effort": "medium"}, gym.Discrete(3)),
     ({"name": "sac"}, NUMBERS),
     ({"name": "sac", "effort": "low"}, NUMBERS),
 ]

@@ -58,7 +58,7 @@ def test_sac_learns_the_projected_distribution_of_its_lower_critic():
 
 
 def test_dqn_acts_on_the_highest_mean_and_learns_the_projected_distribution():
-    algorithm = shaken({"name": "dqn", "max_grad_norm": 1e9}, spaces.MultiDiscrete([2, 3]))
+    algorithm = shaken({"name": "dqn", "effort": "medium", "max_grad_norm": 1e9}, spaces.MultiDiscrete([2, 3]))
     online, target = copy.deepcopy(algorithm.model.network), algorithm.target.network.network
     batch, weights = transitions(torch.stack([torch.randint(n, (ROWS,)) for n in (2, 3)], 1).float()), torch.rand(ROWS)
 
@@ -99,7 +99,8 @@ def test_the_rows_of_blocks_keep_their_length():
 
 @pytest.mark.parametrize("outlier", [0, 1e9])
 def test_the_bins_hold_values_beyond_a_time_limit_and_one_outlier_does_not_widen_them(outlier):
-    algorithm = build({"name": "dqn", "normalize_rewards": False, "learning_starts": 10**6}, envs=ENVS)
+    algo = {"name": "dqn", "effort": "medium", "normalize_rewards": False, "learning_starts": 10**6}
+    algorithm = build(algo, envs=ENVS)
     for i in range(30):
         batch = batch_of(algorithm, rewards=7)
         batch.terminated[:], batch.truncated[::4] = False, True
@@ -121,5 +122,5 @@ def test_more_effort_is_more_arithmetic_and_yields_to_a_setting(name):
 
 
 def test_a_resume_cannot_change_the_effort(cli):
-    cli.run(env("Plain"), *QUICK, "algo={name: dqn, effort: low}", "total_steps=64")
+    cli.run(env("Plain"), *QUICK, "algo={name: dqn}", "total_steps=64")
     assert "began with algo.effort=low" in cli.run("--resume", "total_steps=128", "algo.effort=high", code=2).stderr

@@ -73,7 +73,7 @@ def test_ppo_descends_the_clipped_objective(continuous):
 
 def test_dqn_picks_with_the_online_network_and_values_with_the_target():
     """Van Hasselt et al. (2016), on the dueling head of Wang et al. (2016)."""
-    algorithm = shaken({"name": "dqn", "effort": "low", "max_grad_norm": 1e9}, spaces.Discrete(4))
+    algorithm = shaken({"name": "dqn", "max_grad_norm": 1e9}, spaces.Discrete(4))
     online, target = copy.deepcopy(algorithm.model.network), algorithm.target.network.network
     batch, weights = transitions(torch.randint(4, (ROWS, 1)).float()), torch.rand(ROWS)
 

@@ -190,7 +190,7 @@ def test_the_largest_float_spoils_no_update(algo, model, when):
 
 
 @pytest.mark.parametrize(
-    "algo", [{"name": "ppo"}, {"name": "dqn", "effort": "low"}, {"name": "dqn", "replay_ratio": 0.05}], ids=str
+    "algo", [{"name": "ppo"}, {"name": "dqn"}, {"name": "dqn", "effort": "medium", "replay_ratio": 0.05}], ids=str
 )
 @pytest.mark.slow_after_first
 def test_a_run_learns_timestamps_despite_an_outlier_and_so_does_its_export(tmp_path, algo):

@@ -8,6 +8,8 @@ from asyncrl.config.fields import AUTO, Auto, Code, Count, Fraction, Positive, S
 
 #: Networks compute in float32.
 Coefficient = Annotated[Weight, Field(le=1e35)]
+Effort = Literal["low", "medium", "high"]
+_EFFORT = "Arithmetic spent to save env steps: see [effort](algorithms.md#effort)."
 
 
 def _known(name: Any) -> Any:
@@ -60,9 +62,7 @@ class ImpalaConfig(ActorCriticConfig):
 
 
 class ReplayConfig(AlgoConfig):
-    effort: Literal["low", "medium", "high"] = Field(
-        default="medium", description="Arithmetic spent to save env steps: see [effort](algorithms.md#effort)."
-    )
+    effort: Effort = Field(default="low", description=_EFFORT)
     replay_ratio: Positive | Auto = Field(default=AUTO, description="Gradient steps per env step.")
     replay_size: Annotated[Count, Field(ge=100)] = Field(default=1_000_000, description="Steps that the replay holds.")
     replay_memory_mb: Positive = Field(default=8000, description="It holds fewer if they would take more than this.")
@@ -85,6 +85,7 @@ class DQNConfig(ReplayConfig):
 
 
 class SACConfig(ReplayConfig):
+    effort: Effort = Field(default="medium", description=_EFFORT)
     target_rate: Fraction = Field(default=0.01, description="How far the target critics move at each gradient step.")
     initial_temperature: Positive | Auto = Field(default=AUTO, description="The entropy's weight at the start.")
 
