@@ -213,8 +213,7 @@ async def test_dqn_on_a_coroutine_game_takes_calls_and_starts_another_run():
     settings["algo"]["lr"] = 0
     asyncrl.train(game("Awaited"), dir="second", init_from="first", total_steps=300, progress=False, **settings)
     first, second = (asyncrl.load_policy(name, agent="red_1") for name in ("first", "second"))
-    for a, b in zip(first.model.parameters(), second.model.parameters(), strict=True):
-        assert a.allclose(b, rtol=1e-5, atol=0), "setting a row to length 1 again may only round it"
+    assert all((a == b).all() for a, b in zip(first.model.parameters(), second.model.parameters(), strict=True))
     assert np.isfinite(second.value(np.zeros(4), [1, 1, 0]))
     asyncrl.evaluate("second", episodes=1, video="game.mp4")
     assert Path("game.mp4").stat().st_size
