@@ -212,8 +212,7 @@ def test_a_compute_reward_that_hangs_costs_an_episode_and_can_be_reproduced(cli)
 @pytest.mark.slow
 def test_relabelling_learns_a_sparse_task_that_plain_dqn_does_not_also_across_a_resume(tmp_path):
     def success(folder, steps, **algo):
-        settings = {"algo": {"name": "dqn", "lr_schedule": "constant", **algo}, "seed": 1}
-        settings["total_steps"] = steps
+        settings = {"algo": {"name": "dqn", "lr_schedule": "constant", **algo}, "seed": 1, "total_steps": steps}
         asyncrl.train(env("Bits", "goal_envs"), dir=folder, resume=True, deterministic=True, **settings)
         return asyncrl.evaluate(folder, episodes=50)["info"]["is_success"]
 

@@ -169,7 +169,7 @@ def linear_encoder(space):
         ({"name": "ppo"}, {"memory": "gru", "feed_previous": True}),
         ({"name": "impala"}, {"normalize_observations": False, "activation": "relu"}),
         ({"name": "a2c", "normalize_rewards": False}, {}),
-        ({"name": "dqn", "learning_starts": 0, "replay_ratio": 0.05}, {"encoder": linear_encoder}),
+        ({"name": "dqn", "learning_starts": 0}, {"encoder": linear_encoder}),
         ({"name": "sac", "learning_starts": 0, "replay_ratio": 0.05}, {}),
     ],
     ids=lambda value: value.get("name", ""),

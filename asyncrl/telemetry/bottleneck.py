@@ -52,7 +52,7 @@ class TimeSplit:
         elif slow and learner < _SATURATED:
             limit, advice = "envs", f"The envs of {slow} are much slower than the others. Look at its stack."
         elif learner > envs + inference:
-            work = "algo.effort or algo.replay_ratio" if hasattr(config.algo, "replay_ratio") else "algo.epochs"
+            work = "algo.replay_ratio" if hasattr(config.algo, "replay_ratio") else "algo.epochs"
             limit, advice = "learner", f"Lower {work}, raise algo.minibatch_size, or use a faster learner.device."
         elif inference > envs:
             other = "local" if config.workers.inference == "central" else "central"
