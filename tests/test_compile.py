@@ -26,6 +26,7 @@ from tests.harness import need, read_lines
 
 NUMBERS, PICTURE = gym.Box(-1, 1, (3,)), gym.Box(0, 255, (4, 36, 36), "uint8")
 MIXED = gym.Dict({"numbers": NUMBERS, "picture": PICTURE, "choice": gym.Discrete(4)})
+SMALL_SAC = {"name": "sac", "learning_starts": 0, "replay_ratio": 0.1, "minibatch_size": 16}
 
 
 def weights(folder):
@@ -41,12 +42,10 @@ def news(folder):
     ("env", "algo"),
     [
         ("CartPole-v1", {"name": "impala", "rollout_steps": 4}),
-        (
-            "CartPole-v1",
-            {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10},
-        ),
+        ("CartPole-v1", {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10}),
         ("CartPole-v1", {"name": "ppo", "rollout_steps": 32, "minibatch_size": 16, "epochs": 2}),
-        ("Pendulum-v1", {"name": "sac", "learning_starts": 0, "replay_ratio": 0.1, "minibatch_size": 16}),
+        ("Pendulum-v1", {**SMALL_SAC, "effort": "low"}),
+        ("Pendulum-v1", {**SMALL_SAC, "effort": "medium"}),
     ],
 )
 def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, monkeypatch, env, algo):
@@ -59,7 +58,7 @@ def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, mo
     assert "is compiled" in news(tmp_path / "True")[0]
     torch.testing.assert_close(weights(tmp_path / "True"), weights(tmp_path / "False"), rtol=1e-3, atol=1e-4)
     libraries = len(list((tmp_path / "cache/asyncrl").iterdir()))
-    if algo["name"] == "sac":
+    if algo.get("effort") == "medium":
         assert libraries == 2, "one with the actor's step, and one without"
         return
     assert libraries == 1

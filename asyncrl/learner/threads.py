@@ -41,5 +41,5 @@ class Threads:
         if pace < _CLEARLY_FASTER * self._best_pace:
             self._best, self._best_pace, self._hold = self.count, pace, 1
         else:
-            self.count, self._hold = self._best, min(2 * self._hold, _LONGEST_HOLD)
+            self.count, self._hold = self._best, min(4 * self._hold, _LONGEST_HOLD)
         self._windows_left = self._hold
