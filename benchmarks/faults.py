@@ -43,7 +43,7 @@ def speed(kind: str, words: list[str], prefix: tuple[str, ...]) -> None:
 def scores(kind: str, words: list[str], prefix: tuple[str, ...]) -> None:
     """CartPole trained under faults, and evaluated without them."""
     for how, one_in in (("raise", 500), ("segfault", 5000)):
-        for envs, steps in ((16, 100_000), (1024, 500_000)):
+        for envs, steps in ((16, 100_000), (1024, 1_000_000)):
             faults = f"env.kwargs={{one_in: {one_in}, how: {how}}}"
             with scratch() as cli:
                 settings = (CARTPOLE, faults, f"env.count={envs}", f"total_steps={steps}", "seed=1", *words)
