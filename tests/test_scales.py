@@ -67,7 +67,9 @@ def test_a_unit_and_an_offset_do_not_change_what_the_networks_see(seed, shape, f
     changed = (plain * unit).astype(dtype) + np.array(offset, dtype)
     expected = seen_by_networks(plain.astype("float32"))
     torch.testing.assert_close(seen_by_networks(changed), expected, atol=0.01, rtol=0)
-    assert 0.8 < expected[0, ..., 1:].std() < 1.2 and not expected[..., 0].any()
+    # One env's few draws have a spread of their own, which standardising by the whole batch keeps.
+    spread = plain[0, :, -1, ..., 1:].std() / plain[0, ..., 1:].std()
+    assert 0.9 < expected[0, ..., 1:].std() / spread < 1.1 and not expected[..., 0].any()
 
 
 @given(seeds, st.sampled_from([(3,), (4, 4, 2)]), st.integers(0, 3), wild_values | st.just(100.0))
