@@ -162,7 +162,7 @@ def test_the_kl_weight_moves_towards_its_target(lr, kl_target, weight):
         ({"name": "dqn"}, BOX, {}, "Use algo.name=sac or ppo"),
         ({"name": "sac"}, spaces.Discrete(2), {}, "Use algo.name=dqn or ppo"),
         ({"name": "sac"}, spaces.Box(0, np.inf, (1,)), {}, "needs bounded actions"),
-        ({"name": "dqn"}, None, {"model": {"memory": "lstm"}}, "Use algo.name=ppo, impala or a2c"),
+        ({"name": "dqn", "relabel_goals": True}, None, {"model": {"memory": "lstm"}}, "not work with model.memory"),
         ({"name": f"{ROOT}/examples/reinforce.py:Reinforce", "baseline": 1}, None, {}, "mean algo.baseline_weight"),
     ],
 )

@@ -38,6 +38,7 @@ def news(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # a residual sac builds two libraries, of minutes each on a busy machine
 @pytest.mark.parametrize(
     ("env", "algo"),
     [
@@ -52,6 +53,8 @@ def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, mo
     """SAC's step reads weights that it has just written, which a compiler must not reorder."""
     need(program="g++")
     settings = {"env": {"count": 4}, "algo": algo, "seed": 1, "total_steps": 512, "workers": {"count": 1}}
+    if algo.get("effort") == "medium":
+        settings["model"] = {"hidden": [32]}
     for name in (False, True):
         asyncrl.train(env, dir=str(name), deterministic=True, learner={"compile": name}, **settings)
     assert news(tmp_path / "False") == []
@@ -106,7 +109,7 @@ def first_step(algo, observation_space, action_space, device="cpu", envs=4, **mo
     torch.manual_seed(0)
     plain, calls = kind(config, spaces, kind.build_model(config, spaces), lambda: None), []
     plain.step = lambda *arguments: calls.append(copied(arguments)) or plain.gradient_step(*arguments)
-    shapes = Shapes(spaces.obs_specs, plain.model.action_size, plain.model.behaviour_size, 0, {})
+    shapes = Shapes(spaces.obs_specs, plain.model.action_size, plain.model.behaviour_size, plain.model.state_size, {})
     batch = _trial_batch(config, spaces, shapes).map(to_tensor)
     for leaf in batch.obs:
         leaf.copy_(torch.randint(200 if leaf.ndim > 3 else 2, leaf.shape))

@@ -33,7 +33,8 @@ def assert_acts_alike(algorithm, observation_space, action_space):
             env.accept_reset((observation_space.sample(), {}), obs, i)
         noise = None if greedy else model.noise(rows, torch.default_generator).numpy()
         for tensor in model.state_dict().values():
-            tensor += 0.05 * torch.rand(tensor.shape) if tensor.is_floating_point() else 0
+            if tensor.is_floating_point():
+                tensor += 0.05 * torch.rand(tensor.shape)
         arguments = obs, state, random.integers(4, size=rows), noise
         for found, expected in zip(taped(*arguments), plain(*arguments), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)

@@ -45,8 +45,10 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
         rungs = np.linspace(0, 1, envs) if envs > 1 else np.array([0.2])
         return DuelingQ(spaces, config.model, (algo.epsilon ** (1 + algo.epsilon_spread * rungs)).tolist())
 
-    def first_priorities(self, places: Array) -> Array:
+    def first_priorities(self, places: Array) -> Array | float:
         """New steps enter with their own TD error, and not with the greatest priority."""
+        if self.model.memory:
+            return super().first_priorities(places)
         chunks = np.array_split(places, -(-len(places) // 512))
         errors = self.model.values.errors
         with torch.no_grad():
@@ -73,13 +75,12 @@ class DQN(OffPolicy[DQNConfig, DuelingQ]):
 
     def _q_and_target(self, batch: Transitions[Tensor]) -> tuple[Tensor, Tensor]:
         """Double Q-learning: the online network picks the next action, and the target network values it."""
-        model = self.model
+        model, (obs, following) = self.model, self.readings(batch)
         with torch.no_grad(), evaluating(model.encoder):
-            following = model.encoder.prepare(batch.next_obs)
             best = model.best(model.forward(following), batch.next_obs)
             next_q = model.q_of(self.target.network.forward(following), best)
             target = model.values.target(next_q, batch.returns, batch.discounts)
-        return model.q_of(model.forward(model.encoder.prepare(batch.obs)), batch.actions), target
+        return model.q_of(model.forward(obs), batch.actions), target
 
     def _priorities(self, errors: Tensor) -> Array:
         # An update that goes non-finite is undone, but the replay is not, so nothing of the kind may enter it.

@@ -18,10 +18,12 @@ from asyncrl.envs.goals import Goals, why_not_relabel
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models.base import Model
+from asyncrl.models.memory import Reading, Recall
 from asyncrl.models.outliers import LARGEST
 from asyncrl.models.tensors import to_tensor
-from asyncrl.replay.buffer import Replay, Transitions
+from asyncrl.replay.buffer import History, Replay, Transitions
 from asyncrl.replay.goals import GoalReplay
+from asyncrl.replay.sequences import SequenceReplay
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
@@ -47,18 +49,19 @@ class OffPolicy[S: ReplayConfig, M: Model](Algorithm[S, M]):
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
-        if config.model.memory != "none":
-            raise ConfigError("A replay of single steps cannot train model.memory. Use algo.name=ppo, impala or a2c.")
+        algo, remembers = cast(ReplayConfig, config.algo), config.model.memory != "none"
+        if remembers and algo.relabel_goals is True:
+            raise ConfigError("algo.relabel_goals=true does not work with model.memory. Leave one of them out.")
         if not config.is_auto("algo.epochs") and config.algo.epochs != 1:
             raise ConfigError("An algorithm with a replay has no algo.epochs. Set algo.replay_ratio.")
         defaults = super().defaults(config, spaces) | {
             "algo.rollout_steps": steps_for_batch(128, config, least=4),
             "algo.learning_starts": min(2000, config.total_steps // 20),
-            "algo.relabel_goals": config.algo.name in BUILT_IN and not why_not_relabel(spaces),
+            "algo.relabel_goals": algo.name in BUILT_IN and not remembers and not why_not_relabel(spaces),
             "algo.max_grad_norm": 10.0,
             "model.activation": "relu",
         }
-        return defaults if cast(ReplayConfig, config.algo).effort == "low" else defaults | _BEYOND_LOW
+        return defaults if algo.effort == "low" else defaults | _BEYOND_LOW
 
     @classmethod
     def reward_scaler(cls, config: Config) -> RewardScaler:
@@ -115,6 +118,16 @@ class OffPolicy[S: ReplayConfig, M: Model](Algorithm[S, M]):
         returns = self.scale_rewards(to_tensor(raw.returns.clip(-most, most), device))
         return Transitions(obs, to_tensor(raw.actions, device), returns, to_tensor(raw.discounts, device), next_obs)
 
+    def readings(self, batch: Transitions[Tensor]) -> tuple[Reading, Reading]:
+        """What the networks read of `obs`, and of `next_obs`."""
+        model, history = self.model, batch.history
+        if history is None or model.memory is None:
+            return model.encoder.prepare(batch.obs), model.encoder.prepare(batch.next_obs)
+        prepared = model.encoder.prepare([leaf.flatten(0, 1) for leaf in history.obs])
+        previous = model.memory.previous(model.encode_actions(history.last_actions), history.last_rewards)
+        shared = prepared, previous * ~history.starts[..., None], history.starts
+        return Recall(*shared, history.now), Recall(*shared, history.following)
+
     def _store(self, rollout: Rollout[Tensor]) -> None:
         places = self._replay.add(rollout.map(lambda tensor: tensor.cpu().numpy()))
         self._replay.prioritize(places, self.first_priorities(places))
@@ -125,17 +138,32 @@ class OffPolicy[S: ReplayConfig, M: Model](Algorithm[S, M]):
         together = max(2, min(_DRAWN_TOGETHER, _DRAWN_BYTES // (size * self._obs_bytes)))
         self.train()
         for done in range(0, count, together):
-            places, priorities = self._replay.sample(min(together, count - done) * size, random)
-            batches = _split(self.read(places), size)
-            results += self.learn(self.scalar(lr), batches, places.reshape(-1, size), priorities.reshape(-1, size))
+            results += self.learn(self.scalar(lr), *self._draw(min(together, count - done), random))
         self.eval()
         stored = min(self._replay.steps, self._replay.capacity)
         return {**averaged(results), "gradient_steps": self.gradient_steps, "replay_steps": stored, "lr": lr}
+
+    def _draw(self, count: int, random: np.random.Generator) -> tuple[list[Transitions[Tensor]], Array, Array]:
+        """So many minibatches, with their places and priorities."""
+        replay, size = self._replay, self.settings.minibatch_size
+        if not isinstance(replay, SequenceReplay):
+            places, priorities = replay.sample(count * size, random)
+            return _split(self.read(places), size), places.reshape(-1, size), priorities.reshape(-1, size)
+        drawn = [replay.sample_sequences(size, random) for _ in range(count)]
+        places = np.stack([own for own, _ in drawn])
+        batches = _split(self.read(places.ravel()), size)
+        for batch, (_, raw) in zip(batches, drawn, strict=True):
+            others = raw.last_actions, raw.last_rewards, raw.starts, raw.now, raw.following
+            obs = [to_tensor(leaf, self.device) for leaf in raw.obs]
+            batch.history = History(obs, *(to_tensor(array, self.device) for array in others))
+        return batches, places, np.ones(places.shape)
 
     def _new_replay(self, batch: int, size: int) -> Replay:
         """Never so small that a batch would overwrite its own entries."""
         algo, least = self.settings, _LEAST_BATCHES * batch
         arguments = max(size, least), algo.gamma, algo.n_steps, algo.replay_memory_mb * 1e6, least
+        if self.model.memory:
+            return SequenceReplay(algo.sequence_steps, *arguments)
         return GoalReplay(self.goals, *arguments) if self.goals else Replay(*arguments)
 
 

@@ -72,9 +72,8 @@ class SAC(OffPolicy[SACConfig, SquashedGaussian]):
     def gradient_step(self, lr: Tensor, batch: Transitions[Tensor], noise: Tensor) -> Terms:
         """`noise` has a draw for the critics' target, and if the actor is to learn as well, one for that."""
         actor, values, temperature = self.model, self.critics.values, self.log_temperature.detach().exp()
-        obs = actor.encoder.prepare(batch.obs)
+        obs, following = self.readings(batch)
         with torch.no_grad(), evaluating(actor.encoder):
-            following = actor.encoder.prepare(batch.next_obs)
             next_actions, next_log_prob = actor.forward(following, noise[0])
             soft_returns = torch.addcmul(batch.returns, batch.discounts, temperature * next_log_prob, value=-1)
             next_q = values.lower(self.target.network.forward(following, next_actions))

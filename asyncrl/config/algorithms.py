@@ -70,6 +70,9 @@ class ReplayConfig(AlgoConfig):
     n_steps: Annotated[Count, Field(le=100)] | Auto = Field(
         default=AUTO, description="Rewards summed before bootstrapping."
     )
+    sequence_steps: Annotated[Count, Field(le=1024)] = Field(
+        default=16, description="With `model.memory`: steps learned from in a row, after as many of burn-in."
+    )
     relabel_goals: bool | Auto = Field(
         default=AUTO,
         description="Also learn from [goals that were achieved](algorithms.md#goals). `auto`: if the env can.",

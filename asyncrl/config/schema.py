@@ -94,9 +94,7 @@ class ModelConfig(Section):
     )
     hidden: list[Count] | Auto = Field(default=AUTO, description="The widths of those layers or blocks.")
     activation: Literal["tanh", "relu"] | Auto = Field(default=AUTO, description="Their activation.")
-    memory: Literal["none", "lstm", "gru"] = Field(
-        default="none", description="A recurrent layer before actor and critic."
-    )
+    memory: Literal["none", "lstm", "gru"] = Field(default="none", description="A recurrent layer after the encoder.")
     memory_size: Count = Field(default=64, description="Its width.")
     feed_previous: bool = Field(default=False, description="Also give the memory the last action and reward.")
     cnn: Literal["nature", "impala"] = Field(default="nature", description="The network for pictures.")
@@ -277,7 +275,7 @@ class Config(Section):
 
     @property
     def built_in(self) -> bool:
-        """Whether the algorithm and the model are asyncrl's own, and so known to be pure functions of tensors."""
+        """Whether the algorithm and the model are asyncrl's own, and so follow from the settings alone."""
         return self.algo.name in BUILT_IN and self.model.encoder is None
 
     def get(self, key: str) -> Any:

@@ -150,7 +150,7 @@ class Learner(Service):
         self._algorithm.trial(self._on_device(_trial_batch(config, spaces, shapes)))
         self._undo()
         self._stepper = None
-        if wants_stepper(config, self._device):
+        if wants_stepper(self._algorithm):
             self._stepper = Stepper(self._algorithm, self._stepped, self._training_left, threads)
             self._algorithm.step = self._stepper
         self._began = time.monotonic(), self._progress.steps

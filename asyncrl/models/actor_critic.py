@@ -10,7 +10,6 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead, Distribution
-from asyncrl.models.memory import Memory
 from asyncrl.models.residual import network_for, widths_of
 from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import final_rows
@@ -31,11 +30,6 @@ class Inputs:
 
 
 class ActorCritic(Model):
-    """The state that an env carries is the memory's, then (with `feed_previous`) its last action and reward.
-
-    Whoever steps the env writes that reward into the last column, and zeroes the row when an episode ends.
-    """
-
     allows_critic_only = True
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
@@ -43,20 +37,13 @@ class ActorCritic(Model):
         encoder = self.encoder
         self.head = head = ActionHead(spaces, config.initial_log_std)
         self.behaviour_size = head.packed_size
-        self._previous_size = head.input_size + 1 if config.feed_previous else 0
-        self.memory: Memory | None = None
-        self.state_size, features = 0, self.actor_encoder.size
         #: How many of the features, at their end, only the critic sees.
-        self._private = encoder.size - features
-        if config.memory != "none":
-            self.memory = Memory(config.memory, features + self._previous_size, config.memory_size)
-            self.state_size = self.memory.state_size + max(self._previous_size, 1)
-            features += config.memory_size
+        self._private = encoder.size - self.actor_encoder.size
+        features = self.add_memory(config, head.input_size)
         # The first policy ignores its input, so priming the observation statistics does not change it.
         self.actor = network_for(config, features, head.input_size, 0.0)
         self.critic = network_for(config, features + self._private, 1, 1.0)
-        recurrent = f"; {config.memory} of {config.memory_size}" if self.memory else ""
-        self.summary = f"{encoder.summary}{recurrent}; actor and critic {widths_of(config)}"
+        self.summary = f"{self.input_summary}; actor and critic {widths_of(config)}"
 
     def noise(self, rows: int, generator: torch.Generator) -> Tensor:
         return self.head.noise(rows, generator)
@@ -64,17 +51,13 @@ class ActorCritic(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        encoder, memory, head = self.actor_encoder, self.memory, self.head
-        features = encoder.forward(encoder.prepare(obs))
-        if memory is not None:
-            output, core = self._step_memory(features, state)
-            features = torch.cat([output, features], 1)
-        distribution = head.forward(self.actor.forward(features), obs[-1] if self.masked else None)
+        features, core = self.acting_features(obs, state)
+        distribution = self.head.forward(self.actor.forward(features), obs[-1] if self.masked else None)
         actions = distribution.sample(noise)
-        if memory is not None:
-            last_action = [head.encode(actions)] if self._previous_size else []
-            state = torch.cat([core, *last_action, core.new_zeros(core.shape[0], 1)], 1)
-        return actions, distribution.pack(), state
+        return actions, distribution.pack(), self.next_state(core, actions)
+
+    def encode_actions(self, actions: Tensor) -> Tensor:
+        return self.head.encode(actions)
 
     def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
         return self.head.unpack(self.act(obs, state, None, envs)[1]).choice_probabilities()
@@ -82,7 +65,7 @@ class ActorCritic(Model):
     def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
         features = self.encoder.forward(self.encoder.prepare(obs))
         if self.memory is not None:
-            features = torch.cat([self._step_memory(self._seen(features), state)[0], features], 1)
+            features = torch.cat([self.memory.step(self._seen(features), state)[0], features], 1)
         return self.critic.forward(features).squeeze(1)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
@@ -139,27 +122,14 @@ class ActorCritic(Model):
         """What the actor and the memory may read."""
         return features[..., : -self._private] if self._private else features
 
-    def _step_memory(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The memory's output [N, H] and its next state."""
-        assert self.memory is not None
-        core, previous = state[:, : self.memory.state_size], state[:, self.memory.state_size :]
-        output, core = self.memory.forward(self._with_previous(seen, previous)[None], core)
-        return output[0], core
-
     def _encode(self, prepared: list[Tensor]) -> Tensor:
         rows = max(1, _CHUNK_ELEMENTS // sum(x[0].numel() for x in prepared))
         chunks = [self.encoder.forward(chunk) for chunk in zip(*(x.split(rows) for x in prepared), strict=True)]
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
-    def _with_previous(self, features: Tensor, previous: Tensor) -> Tensor:
-        if not self._previous_size:
-            return features
-        return torch.cat([features, previous[..., :-1], previous[..., -1:].asinh()], -1)
-
     def _remember(self, features: Tensor, inputs: Inputs) -> Tensor:
         assert self.memory and inputs.previous is not None and inputs.starts is not None and inputs.state is not None
-        fed = self._with_previous(self._seen(features), inputs.previous)
-        output = self.memory.unroll(fed, inputs.starts, inputs.state)
+        output = self.memory.unroll(self._seen(features), inputs.previous, inputs.starts, inputs.state)
         return torch.cat([output, features], 2)
 
     def _sequence(self, rollout: Rollout[Tensor]) -> tuple[Inputs, Tensor]:
@@ -167,9 +137,10 @@ class ActorCritic(Model):
         assert self.memory
         done = rollout.terminated | rollout.truncated
         starts = torch.cat([torch.zeros_like(done[:1]), done])
-        core, first = rollout.state[:, : self.memory.state_size], rollout.state[:, self.memory.state_size :]
-        last_action = [self.head.encode(rollout.actions)] if self._previous_size else []
-        continued = torch.cat([first[None], torch.cat([*last_action, rollout.rewards[..., None]], 2)])
+        core, first = rollout.state[:, : self.memory.core_size], rollout.state[:, self.memory.core_size :]
+        continued = torch.cat(
+            [first[None], self.memory.previous(self.encode_actions(rollout.actions), rollout.rewards)]
+        )
         return Inputs([], None, continued * ~starts[..., None], starts, core), continued
 
     @torch.no_grad()

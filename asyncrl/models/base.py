@@ -10,6 +10,7 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.models.encoders import Encoder, SplitEncoder, UserEncoder, build_encoder
+from asyncrl.models.memory import Memory, memory_for
 from asyncrl.rollout import Rollout
 
 
@@ -32,6 +33,39 @@ class Model(nn.Module, ABC):
         self.encoder = build_encoder(spaces, config)
         self.action_size = len(spaces.choices) + spaces.continuous
         self.masked = spaces.mask is not None
+        self.memory: Memory | None = None
+
+    def add_memory(self, config: ModelConfig, encoded_action_size: int) -> int:
+        """Put any `model.memory` after the actor's encoder. Returns the size of `acting_features`."""
+        features = self.actor_encoder.size
+        self.memory = memory = memory_for(config, features, encoded_action_size)
+        if memory is None:
+            return features
+        self.state_size = memory.state_size
+        return features + memory.size
+
+    def acting_features(self, obs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        """The features of the arguments of `act`, after the output of any memory; and what `next_state` needs."""
+        encoder, memory = self.actor_encoder, self.memory
+        features = encoder.forward(encoder.prepare(obs))
+        if memory is None:
+            return features, state
+        output, core = memory.step(features, state)
+        return torch.cat([output, features], 1), core
+
+    def next_state(self, core: Tensor, actions: Tensor) -> Tensor:
+        memory = self.memory
+        if memory is None:
+            return core
+        return memory.next_state(core, self.encode_actions(actions) if memory.feeds_previous else actions)
+
+    def encode_actions(self, actions: Tensor) -> Tensor:
+        """Raw actions as a memory takes them."""
+        return actions
+
+    @property
+    def input_summary(self) -> str:
+        return self.encoder.summary + (self.memory.summary if self.memory else "")
 
     @property
     def actor_encoder(self) -> Encoder | UserEncoder:

@@ -117,7 +117,9 @@ class ActionHead(nn.Module):
 
     def encode(self, actions: Tensor) -> Tensor:
         """Raw actions [..., A] as a network's input [..., input_size]."""
-        picks = [F.one_hot(actions[..., i].long(), n).float() for i, n in enumerate(self._choices)]
+        # `F.one_hot` reads its input's range back, which a recorded step must not do.
+        blanks = (actions.new_zeros(*actions.shape[:-1], n) for n in self._choices)
+        picks = [blank.scatter(-1, actions[..., i, None].long(), 1.0) for i, blank in enumerate(blanks)]
         numbers = actions[..., len(picks) :].clamp(-1, 1)
         return torch.cat([*picks, self.zoom.relative(numbers) if self.zoom else numbers], -1)
 

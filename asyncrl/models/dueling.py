@@ -9,6 +9,7 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.distributions import ActionHead
+from asyncrl.models.memory import Reading, features_of
 from asyncrl.models.residual import network_for, widths_of
 from asyncrl.models.tensors import CPU
 from asyncrl.models.values import values_for
@@ -26,13 +27,14 @@ class DuelingQ(Model):
         super().__init__(spaces, config)
         self.head = ActionHead(spaces, 0.0)
         self.values = values_for(config, huber=True)
-        self.network = network_for(config, self.encoder.size, self.values.size + self.head.input_size, 0.1)
+        features = self.add_memory(config, self.head.input_size)
+        self.network = network_for(config, features, self.values.size + self.head.input_size, 0.1)
         self.register_buffer("epsilons", torch.tensor(epsilons)[:, None], persistent=False)
-        self.summary = f"{self.encoder.summary}; dueling Q network {widths_of(config)}"
+        self.summary = f"{self.input_summary}; dueling Q network {widths_of(config)}"
 
-    def forward(self, prepared: Sequence[Tensor]) -> Tensor:
+    def forward(self, reading: Reading) -> Tensor:
         """[N, values.size + choices]: V, then the advantages."""
-        return self.network.forward(self.encoder.forward(prepared))
+        return self.network.forward(features_of(self.encoder, self.memory, reading))
 
     def q_of(self, output: Tensor, actions: Tensor) -> Tensor:
         """[N, values.size], for raw actions [N, A]."""
@@ -47,11 +49,12 @@ class DuelingQ(Model):
         return self._best_of(self._advantages(output), obs)
 
     def value(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
-        output = self.forward(self.encoder.prepare(obs))
+        output = self.network.forward(self.acting_features(obs, state)[0])
         return self.values.mean(self.q_of(output, self.best(output, obs)))
 
     def choice_probabilities(self, obs: Sequence[Tensor], state: Tensor, envs: Tensor) -> Tensor:
-        advantages, mask = self._advantages(self.forward(self.encoder.prepare(obs))), obs[-1] if self.masked else None
+        advantages = self._advantages(self.network.forward(self.acting_features(obs, state)[0]))
+        mask = obs[-1] if self.masked else None
         greedy = [
             torch.zeros_like(part).scatter_(2, part.argmax(2, keepdim=True), 1).flatten(1)
             for part in self.head.forward(advantages, mask).logits
@@ -65,10 +68,15 @@ class DuelingQ(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        scores = self._advantages(self.forward(self.encoder.prepare(obs)))
+        features, core = self.acting_features(obs, state)
+        scores = self._advantages(self.network.forward(features))
         if noise is not None:  # the best of random scores is a uniform choice among the allowed actions
             scores = torch.where(noise[:, :1] < self.epsilons.index_select(0, envs), noise[:, 1:], scores)
-        return self._best_of(scores, obs), scores[:, :0], state
+        actions = self._best_of(scores, obs)
+        return actions, scores[:, :0], self.next_state(core, actions)
+
+    def encode_actions(self, actions: Tensor) -> Tensor:
+        return self.head.encode(actions)
 
     def _advantages(self, output: Tensor) -> Tensor:
         return output[:, self.values.size :]

@@ -11,6 +11,7 @@ from asyncrl.config.schema import ModelConfig
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.base import Model
 from asyncrl.models.encoders import build_encoder
+from asyncrl.models.memory import Reading, features_of, memory_for
 from asyncrl.models.residual import network_for, widths_of
 from asyncrl.models.tensors import CPU
 from asyncrl.models.values import values_for
@@ -27,16 +28,16 @@ class SquashedGaussian(Model):
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__(spaces, config)
-        self.network = network_for(config, self.actor_encoder.size, 2 * self.action_size, 0.01)
+        self.network = network_for(config, self.add_memory(config, self.action_size), 2 * self.action_size, 0.01)
         least, most = _LOG_STD_RANGE
         log_std_bias = self.network.last.get_parameter("bias")[self.action_size :]
         nn.init.constant_(log_std_bias, min(max(config.initial_log_std, least), most))
         self.zoom = zoom_for(spaces)
-        self.summary = f"{self.encoder.summary}; actor and twin critics {widths_of(config)}"
+        self.summary = f"{self.input_summary}; actor and twin critics {widths_of(config)}"
 
-    def forward(self, prepared: Sequence[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, reading: Reading, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Differentiable samples [N, A] for that normal noise, and their log densities [N], in `relative` terms."""
-        mean, log_std = self._gaussian(prepared)
+        mean, log_std = self._gaussian(features_of(self.actor_encoder, self.memory, reading))
         u = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays finite where tanh saturates.
         log_density = 2 * (u + F.softplus(-2 * u)) - log_std - 0.5 * noise.square()
@@ -55,11 +56,16 @@ class SquashedGaussian(Model):
     def act(
         self, obs: Sequence[Tensor], state: Tensor, noise: Tensor | None, envs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        mean, log_std = self._gaussian(self.actor_encoder.prepare(obs))
-        return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh(), mean[:, :0], state
+        features, core = self.acting_features(obs, state)
+        mean, log_std = self._gaussian(features)
+        actions = (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh()
+        return actions, mean[:, :0], self.next_state(core, actions)
 
-    def _gaussian(self, prepared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.network.forward(self.actor_encoder.forward(prepared)).chunk(2, 1)
+    def encode_actions(self, actions: Tensor) -> Tensor:
+        return self.relative(actions)
+
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.network.forward(features).chunk(2, 1)
         log_std = log_std.clamp(*_LOG_STD_RANGE)
         if not self.zoom:
             return mean, log_std
@@ -70,20 +76,26 @@ class SquashedGaussian(Model):
 
 
 class TwinCritics(nn.Module):
-    """Two Q networks on one encoder of their own. They read inputs that the actor's encoder has prepared."""
+    """Two Q networks on an encoder and any memory of their own. They read what the actor's encoder has prepared."""
 
     def __init__(self, spaces: Spaces, config: ModelConfig) -> None:
         super().__init__()
         self.encoder = build_encoder(spaces, config)
         self.values = values_for(config, huber=False)
-        sizes = self.encoder.size + spaces.continuous, self.values.size
+        self.memory = memory_for(config, self.encoder.size, spaces.continuous)
+        sizes = self.encoder.size + (self.memory.size if self.memory else 0) + spaces.continuous, self.values.size
         self.first, self.second = network_for(config, *sizes, 0.1), network_for(config, *sizes, 0.1)
 
-    def forward(self, prepared: Sequence[Tensor], actions: Tensor) -> Tensor:
+    def forward(self, reading: Reading, actions: Tensor) -> Tensor:
         """[2, N, values.size]"""
-        x = torch.cat([self.encoder.forward(prepared), actions], 1)
-        return torch.stack([self.first.forward(x), self.second.forward(x)])
+        return self._twins(features_of(self.encoder, self.memory, reading), actions)
 
-    def lower_value(self, prepared: Sequence[Tensor], actions: Tensor) -> Tensor:
-        """[N]"""
-        return self.values.mean(self.forward(prepared, actions)).amin(0)
+    def lower_value(self, reading: Reading, actions: Tensor) -> Tensor:
+        """[N], with a gradient for the actions alone."""
+        with torch.no_grad():
+            features = features_of(self.encoder, self.memory, reading)
+        return self.values.mean(self._twins(features, actions)).amin(0)
+
+    def _twins(self, features: Tensor, actions: Tensor) -> Tensor:
+        x = torch.cat([features, actions], 1)
+        return torch.stack([self.first.forward(x), self.second.forward(x)])

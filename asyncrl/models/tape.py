@@ -61,7 +61,8 @@ class Tape(TorchDispatchMode):
 
     def _note(self, result: Any, op: Any, args: Any, kwargs: Any) -> None:
         if op._schema.is_mutable:
-            method = getattr(Tensor, op.overloadpacket.__name__, op) if Tag.pointwise in op.tags else op
+            name, owner = op.overloadpacket.__name__, torch if "out" in kwargs else Tensor
+            method = getattr(owner, name, op) if Tag.pointwise in op.tags or name == "addmm_" else op
             self._calls.append(partial(method, *args, **kwargs))
         elif made := {memory_of(x) for x in _tensors(result) if x.numel()} - set(map(memory_of, _tensors(args))):
             # Otherwise it is a view, which stays valid.

@@ -9,6 +9,7 @@ from asyncrl.config import Config
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.visible import Visible
 from asyncrl.models.precision import set_precision
+from asyncrl.models.replayable import is_replayable
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.gpu_runner import GpuRunner
 from asyncrl.policy.runner import ModelRunner
@@ -40,7 +41,7 @@ class Actor:
         if device.type == "cuda" and config.learner.compile is True:
             self._run_model = GpuRunner(self._model, device)
         else:
-            self._run_model = ModelRunner(self._model, device, taped=config.built_in)
+            self._run_model = ModelRunner(self._model, device, taped=is_replayable(self._model))
         self._generator = torch.Generator().manual_seed(seed)
         self._noise, self._used = torch.empty(0).numpy(), 0
         self._version, self._pinned = 0, False

@@ -40,6 +40,8 @@ class Critic(nn.Module):
             raise CheckpointError(f"This policy gives no values, as its algorithm saved no fitting {self._misfit}.")
         if self.critics is None:
             scaled = self.model.value(obs, state)
+        elif self.critics.memory:
+            raise ValueError("This policy gives no values: the critics of sac have a memory that acting does not keep.")
         else:
             assert isinstance(self.model, SquashedGaussian)
             prepared = self.model.encoder.prepare(obs)

@@ -21,6 +21,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.visible import Visible
 from asyncrl.errors import CheckpointError
 from asyncrl.models.dueling import DuelingQ
+from asyncrl.models.replayable import is_replayable
 from asyncrl.models.tensors import CPU, to_tensor
 from asyncrl.policy.critic import Critic
 from asyncrl.policy.inputs import InputReader
@@ -81,7 +82,7 @@ class Policy:
         self._critic.load(tensors)
         self._read, self._decode = InputReader(self.acting_spaces), ActionDecoder(self.spaces)
         self._read_whole = InputReader(self.spaces)
-        self._run_model = ModelRunner(self.model, CPU, taped=config.built_in)
+        self._run_model = ModelRunner(self.model, CPU, taped=is_replayable(self.model))
         self._generator, self._turn = torch.Generator(), _Turn()
         self._generator.seed()
         self.reset()

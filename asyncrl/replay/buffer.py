@@ -14,7 +14,23 @@ from asyncrl.rollout import Rollout
 from asyncrl.rollout.data import Array
 
 #: In place of a next entry: the step ended the episode; or no step has been taken from this observation.
-_TERMINAL, _OPEN = -1, -2
+_TERMINAL, OPEN = -1, -2
+
+
+@dataclass(slots=True)
+class History[A]:
+    """N sequences of T steps that hold some transitions, for a network with memory. The first four are [T, N, ...].
+
+    `starts` marks the rows that follow nothing. `now` and `following` are the rows, counted through [T * N], of each
+    transition's `obs` and `next_obs`.
+    """
+
+    obs: Sequence[A]
+    last_actions: A
+    last_rewards: A
+    starts: A
+    now: A
+    following: A
 
 
 @dataclass
@@ -26,6 +42,7 @@ class Transitions[A]:
     returns: A
     discounts: A
     next_obs: Sequence[A]
+    history: History[A] | None = None
 
 
 class Replay:
@@ -119,8 +136,8 @@ class Replay:
         for k in range(self._n_steps):
             following = self._next[last]
             if k and single is not None:
-                following[single] = _OPEN
-            steps = following != _OPEN
+                following[single] = OPEN
+            steps = following != OPEN
             returns += steps * discounts * self._rewards[last]
             discounts *= np.where(steps, self._gamma * (following != _TERMINAL), 1).astype(np.float32)
             last = np.where(following >= 0, following, last)
@@ -158,7 +175,7 @@ class Replay:
         if self._entries + len(places) > self.capacity:
             self._retire(places)
         self._entries += len(places)
-        self._next[places] = _OPEN
+        self._next[places] = OPEN
         for store, values in zip(self._stores, obs, strict=True):
             store.write(places, values, previous)
         return places

@@ -71,7 +71,15 @@ def test_a_restart_of_the_server_is_survived(database, run):
     database.start()
     fault = run.event("fault", after=seen)
     assert "psycopg" in fault["message"] and "execute(QUERY" in source_line(fault["where"])
-    run.until(lambda status: status["episodes_cut"] >= before["episodes_cut"] + 4)
+
+    def first_phases():
+        phases = {fault["env"]: fault["phase"] for fault in reversed(run.events("fault")[seen:])}
+        return len(phases) == 4 and list(phases.values())
+
+    # An env whose next query was that of a reset has no episode to lose.
+    phases = run.wait_for(first_phases, "a fault in each env")
+    assert set(phases) <= {"step", "reset"}
+    run.until(lambda status: status["episodes_cut"] >= before["episodes_cut"] + phases.count("step"))
     assert run.training()["learner"]["pid"] == before["learner"]["pid"]
     with database.connect() as connection:
         query = (

@@ -18,8 +18,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
+        elif fields := getattr(value, "__dataclass_fields__", None):
+            found += tensors_in([getattr(value, name) for name in fields])
         elif value is not None:
-            found += tensors_in([getattr(value, name) for name in value.__dataclass_fields__])
+            raise TypeError(f"a replayable gradient step takes only tensors, and was given a {type(value).__name__}")
     return found
 
 

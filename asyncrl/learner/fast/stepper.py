@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from asyncrl.algorithms import Algorithm
 from asyncrl.algorithms.base import Terms
-from asyncrl.config import Config
 from asyncrl.config.algorithms import AlgoConfig
 from asyncrl.errors import ConfigError
 from asyncrl.files import own_digest
@@ -21,6 +18,7 @@ from asyncrl.learner.fast.builds import NOT_BAKED_IN, Build, BuildFailed, folder
 from asyncrl.learner.fast.compiler import CompiledStep, Mismatch
 from asyncrl.learner.fast.proof import FastStep, disagreement
 from asyncrl.learner.fast.recorded import RecordedStep
+from asyncrl.models.replayable import is_replayable
 from asyncrl.models.tape import tapes_work
 
 _LOOK_EVERY = 16
@@ -47,16 +45,17 @@ class _Shape:
     rejected: bool = False
 
 
-def wants_stepper(config: Config, device: torch.device) -> bool:
+def wants_stepper(algorithm: Algorithm[Any, Any]) -> bool:
     """Refuses `learner.compile=true` where it cannot be honoured."""
+    config, device = algorithm.config, algorithm.device
+    if config.learner.compile is not True:
+        return device.type == "cpu" and is_replayable(algorithm)
     obstacles = {
         "your own algorithm or model.encoder": not config.built_in,
         "model.memory": config.model.memory != "none",
         "an Apple GPU": device.type == "mps",
+        "a machine that has no C++ compiler (g++, or $CXX)": device.type == "cpu" and not has_compiler(),
     }
-    if config.learner.compile is not True:
-        return device.type == "cpu" and not any(obstacles.values())
-    obstacles["a machine that has no C++ compiler (g++, or $CXX)"] = device.type == "cpu" and not has_compiler()
     if obstacle := next((name for name, applies in obstacles.items() if applies), None):
         raise ConfigError(f"learner.compile=true does not work with {obstacle}. Leave it unset.")
     return True
@@ -74,6 +73,8 @@ class Stepper:
         self._at_once = config.learner.compile is True
         # When a library built in the background takes over depends on timing.
         wanted = self._at_once or (config.learner.compile == "background" and not config.deterministic)
+        # The cache could not tell when the user's code has changed, and a memory's rows would take minutes to compile.
+        wanted = wanted and config.built_in and config.model.memory == "none"
         self._compiles = wanted and algorithm.device.type == "cpu" and has_compiler()
         self._build: Build | None = None
         self._news: list[str] = []
@@ -83,7 +84,8 @@ class Stepper:
             prune()
 
     def retune(self, before: AlgoConfig, after: AlgoConfig) -> None:
-        if before.model_dump(exclude=NOT_BAKED_IN) != after.model_dump(exclude=NOT_BAKED_IN):
+        harmless = NOT_BAKED_IN if self._algorithm.config.built_in else set()
+        if before.model_dump(exclude=harmless) != after.model_dump(exclude=harmless):
             self._forget()
 
     def close(self) -> None:
