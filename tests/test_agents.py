@@ -222,8 +222,10 @@ async def test_dqn_on_a_coroutine_game_takes_calls_and_starts_another_run():
 @pytest.mark.slow
 def test_a_person_plays_connect_four_against_a_run(cli):
     need("pygame")
-    cli.run("pettingzoo.classic.connect_four_v3:env", *SMALL, "workers.count=1", "total_steps=200")
-    assert "entropy_weight: 0.15" in Path("run/config.yaml").read_text()
+    words = ("workers.count=1", "algo.gae_lambda=0.95", "total_steps=200")
+    cli.run("pettingzoo.classic.connect_four_v3:env", *SMALL, *words)
+    stored = Path("run/config.yaml").read_text()
+    assert all(x in stored for x in ("entropy_weight: 0.15", "gamma: 0.95", "gae_lambda: 0.95", "grid_cnn: wide"))
     command, moves = [sys.executable, ROOT / "examples/connect_four.py", "run"], "x\n9\n" + "1\n2\n3\n4\n5\n6\n7\n" * 30
     done = subprocess.run(command, input=moves, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] in ("You win.", "You lose.", "A draw."), done.stderr

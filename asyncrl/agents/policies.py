@@ -20,7 +20,17 @@ _WITH_A_CRITIC = ("ppo", "impala", "a2c")
 _LARGEST_AUTO_STATE = 1024
 _AUTO_SELF_PLAY = 0.2
 #: With its usual settings, PPO soon plays one line of a board game only, and circles round a mixed equilibrium.
-_PPO_IN_A_DUEL = {"algo.entropy_weight": 0.15, "algo.epochs": 2}
+#: A game's result says little about any one move, so the critic counts for more here, and has more room. With next to
+#: no discount, a player that is ahead sees no reason to take a win now.
+_PPO_IN_A_DUEL = {
+    "algo.entropy_weight": 0.15,
+    "algo.epochs": 2,
+    "algo.gamma": 0.95,
+    "algo.gae_lambda": 0.5,
+    "model.hidden": [256, 256],
+    "model.activation": "relu",
+    "model.grid_cnn": "wide",
+}
 
 
 class PolicySpec:
@@ -76,7 +86,7 @@ class Policies:
                 raise ConfigError("agents.self_play needs two agents that learn, and there is one.")
 
     def defaults(self, config: Config) -> dict[str, Any]:
-        """Values for `auto` settings that differ from the algorithm's own."""
+        """Defaults that differ from the algorithm's own."""
         duel = self.roster.turn_based and len(self.roster.agents) == 2 and not self.fixed
         discrete = not any(policy.own.continuous for policy in self.learning)
         return _PPO_IN_A_DUEL if duel and discrete and config.algo.name == "ppo" else {}

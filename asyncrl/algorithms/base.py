@@ -71,6 +71,7 @@ class Algorithm[S: AlgoConfig, M: Model](nn.Module, ABC):
             "model.network": "plain",
             "model.hidden": [64, 64],
             "model.activation": "tanh",
+            "model.grid_cnn": "small",
         }
 
     @classmethod

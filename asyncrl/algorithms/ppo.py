@@ -6,7 +6,7 @@ the behaviour policy. With no lag, every weight is 1 and this is plain PPO.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,17 @@ _MOST_IMPORTANCE = 2.0
 _MOST_LOG_RATIO = 20.0
 # The KL penalty's constants are BatchPPO's (Hafner et al., 2017).
 _KL_FACTOR, _KL_BAND, _KL_CUTOFF_WEIGHT = 1.5, 0.3, 1000.0
+_FRUGAL_BATCH = 512
+_MEDIUM: dict[str, Any] = {
+    "algo.epochs": 10,
+    "algo.minibatch_size": 128,
+    "algo.gae_lambda": 0.9,
+    "model.network": "residual",
+    "model.hidden": [64],
+    "model.activation": "relu",
+    "model.initial_log_std": -0.7,
+}
+_BY_EFFORT = {"low": {}, "medium": _MEDIUM, "high": {**_MEDIUM, "model.hidden": [128, 128]}}
 
 
 class PPO(Algorithm[PPOConfig, ActorCritic]):
@@ -38,12 +49,15 @@ class PPO(Algorithm[PPOConfig, ActorCritic]):
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
+        effort = cast(PPOConfig, config.algo).effort
         batch, epochs, entropy_weight = (2048, 10, 0.0) if spaces.continuous else (1024, 8, 0.01)
-        return super().defaults(config, spaces) | {
+        batch = batch if effort == "low" else _FRUGAL_BATCH
+        own = {
             "algo.rollout_steps": min(steps_for_batch(batch, config), 1024),
             "algo.epochs": epochs,
             "algo.entropy_weight": entropy_weight,
         }
+        return super().defaults(config, spaces) | own | _BY_EFFORT[effort]
 
     def update(self, rollout: Rollout[Tensor], steps: int) -> Metrics | None:
         algo, gathered = self.settings, self._gathered

@@ -10,6 +10,7 @@ from asyncrl.config.fields import AUTO, Auto, Code, Count, Fraction, Positive, S
 Coefficient = Annotated[Weight, Field(le=1e35)]
 Effort = Literal["low", "medium", "high"]
 _EFFORT = "Arithmetic spent to save env steps: see [effort](algorithms.md#effort)."
+_IN_A_DUEL = "A [duel](agents.md#self-play) has its own default."
 
 
 def _known(name: Any) -> Any:
@@ -29,7 +30,7 @@ class AlgoConfig(Section):
     minibatch_size: Count | Auto = Field(default=AUTO, description="Steps per gradient step; need divide nothing.")
     lr: Coefficient | Auto = Field(default=AUTO, description="The learning rate at the start.")
     lr_schedule: Literal["linear", "constant"] = Field(default="linear", description="`linear` is 0 at `total_steps`.")
-    gamma: Fraction = Field(default=0.99, description="The discount.")
+    gamma: Fraction = Field(default=0.99, description=f"The discount. {_IN_A_DUEL}")
     max_grad_norm: Positive | Auto = Field(default=AUTO, description="Gradients are scaled down to this norm.")
     normalize_rewards: bool = Field(default=True, description="Divide rewards by the spread of the discounted return.")
     max_policy_lag: Annotated[Whole, Field(le=64)] | Auto = Field(
@@ -47,7 +48,8 @@ class A2CConfig(ActorCriticConfig):
 
 
 class PPOConfig(ActorCriticConfig):
-    gae_lambda: Fraction = Field(default=0.95, description="The trace decay of the advantage estimate.")
+    effort: Effort = Field(default="low", description=_EFFORT)
+    gae_lambda: Fraction = Field(default=0.95, description=f"The trace decay of the advantage estimate. {_IN_A_DUEL}")
     objective: Literal["clip", "kl"] = Field(default="clip", description="Clip the ratio, or penalise the KL.")
     clip_range: Positive = Field(default=0.2, description="With `clip`: how far the ratio may move from 1.")
     kl_target: Positive = Field(default=0.01, description="With `kl`: the divergence that an update aims at.")

@@ -98,6 +98,9 @@ class ModelConfig(Section):
     memory_size: Count = Field(default=64, description="Its width.")
     feed_previous: bool = Field(default=False, description="Also give the memory the last action and reward.")
     cnn: Literal["nature", "impala"] = Field(default="nature", description="The network for pictures.")
+    grid_cnn: Literal["small", "wide"] | Auto = Field(
+        default=AUTO, description="The network for grids. `auto` is `small`, but in a [duel](agents.md#self-play)."
+    )
     encoder: Code | None = Field(
         default=None, description="`callable(observation_space)` returning your own `nn.Module`."
     )
@@ -297,5 +300,10 @@ class Config(Section):
         return config
 
     def filled(self, defaults: dict[str, Any]) -> Self:
-        """A copy in which those of the dotted keys that are `auto` take the given values."""
-        return self.updated({key: value for key, value in defaults.items() if self.is_auto(key)})
+        """A copy in which those of the dotted keys that are `auto`, or were never given, take the given values."""
+
+        def is_open(key: str) -> bool:
+            section, _, name = key.rpartition(".")
+            return self.is_auto(key) or name not in (self.get(section) if section else self).model_fields_set
+
+        return self.updated({key: value for key, value in defaults.items() if is_open(key)})

@@ -45,6 +45,7 @@ from asyncrl.telemetry.infos import InfoTally
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
+_CHOSEN_IN_MODEL = ("network", "hidden", "activation", "grid_cnn", "initial_log_std")
 _MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
 _EPISODES_WITHOUT_A_KEY = 10
@@ -110,7 +111,7 @@ class Learner(Service):
         kind, config = load_algorithm(config)
         config = config.filled(Algorithm.defaults(config, spaces) | kind.defaults(config, spaces))
         settings = _resolved(config, given)
-        settings |= {key: config.get(key) for key in ("model.network", "model.hidden", "model.activation")}
+        settings |= {f"model.{key}": config.get(f"model.{key}") for key in _CHOSEN_IN_MODEL}
         torch.manual_seed(int(Seeds(seeds.seed)))
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())

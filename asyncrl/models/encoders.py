@@ -138,7 +138,9 @@ class Image(Measured):
             network = (layers.nature_cnn if config.cnn == "nature" else layers.impala_cnn)(channels)
             self.size, self.summary = (512, "Nature CNN") if config.cnn == "nature" else (256, "IMPALA CNN")
         else:
-            network, self.size, self.summary = layers.grid_cnn(channels, min(height, width)), 128, "small CNN"
+            wide = config.grid_cnn == "wide"
+            network = layers.grid_cnn(channels, min(height, width), wide=wide)
+            self.size, self.summary = 128, "wide CNN" if wide else "small CNN"
         self.summary += f" over {height}x{width}x{channels}"
         self.convolutions = nn.Sequential(*network)
         outputs = self.convolutions(torch.zeros(1, channels, height, width)).numel()

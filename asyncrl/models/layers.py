@@ -80,11 +80,12 @@ def impala_cnn(channels: int) -> list[nn.Module]:
     return [*layers, nn.ReLU()]
 
 
-def grid_cnn(channels: int, side: int) -> list[nn.Module]:
+def grid_cnn(channels: int, side: int, *, wide: bool) -> list[nn.Module]:
     """For boards and mazes, where every cell counts: no stride until the grid is large."""
-    layers: list[nn.Module] = [orthogonal(nn.Conv2d(channels, 16, 3)), nn.ReLU(inplace=True)]
+    first = nn.Conv2d(channels, 64, 4, padding=2) if wide else nn.Conv2d(channels, 16, 3)
+    layers: list[nn.Module] = [orthogonal(first), nn.ReLU(inplace=True)]
     if side > 16:
-        layers += [orthogonal(nn.Conv2d(16, 32, 3, 2)), nn.ReLU(inplace=True)]
+        layers += [orthogonal(nn.Conv2d(first.out_channels, 32, 3, 2)), nn.ReLU(inplace=True)]
     return layers
 
 

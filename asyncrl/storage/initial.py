@@ -21,7 +21,7 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
     if damaged:
         problem = next(iter(damaged.values()))
         raise ConfigError(f"init_from: {problem}. The one before it loads: init_from={source.path}")
-    saved = {"network": "plain", **from_text(source.meta["config"])["model"]}  # format 1 had no other
+    saved = {"network": "plain", "grid_cnn": "small"} | from_text(source.meta["config"])["model"]  # as in format 1
     # An encoder is code, and none is imported on a checkpoint's word alone.
     encoder = saved.pop("encoder")
     theirs, ours, problems = ModelConfig.model_validate(saved), config.model, []
