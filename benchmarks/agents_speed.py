@@ -4,6 +4,7 @@
 
 Both have 16 envs, batches of 1,008 steps, 8 epochs, minibatches of 256 and networks of 64x64. A step is one agent's
 action. The peer is timed with its envs in its own process and in one for each core, and the quicker counts.
+asyncrl runs uncompiled, as a long run would be busy compiling in its first seconds. `--set learner.compile=true` waits.
 """
 
 import argparse
@@ -62,7 +63,7 @@ def main():
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings for asyncrl")
     given, ratios = parser.parse_args(), []
     for _ in range(given.rounds):
-        ours = steady_speed((SPREAD, *given.set), given.seconds)
+        ours = steady_speed((SPREAD, "learner.compile=false", *given.set), given.seconds)
         alone, shared = (peer(processes, given.seconds) for processes in (0, CORES))
         ratios.append(ours / max(alone, shared))
         print(f"asyncrl {ours:,.0f}; peer in one process {alone:,.0f}, in {CORES} {shared:,.0f}", flush=True)

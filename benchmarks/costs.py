@@ -25,6 +25,8 @@ PATHS = {
     "ppo, 1,000 envs": "CartPole-v1 env.count=1000",
     "ppo, central inference": "CartPole-v1 workers.inference=central",
     "ppo, GRU": "CartPole-v1 model.memory=gru",
+    "ppo, LSTM": "CartPole-v1 model.memory=lstm",
+    "ppo, your own encoder": "CartPole-v1 model.encoder=benchmarks.encoder:small",
     "ppo, Tuple observations": "Blackjack-v1",
     "ppo, grid and text in a Dict": "minigrid:MiniGrid-Empty-5x5-v0",
     "impala": "Acrobot-v1 algo.name=impala",

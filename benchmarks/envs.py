@@ -24,6 +24,14 @@ class SlowCartPole(gymnasium.Wrapper):
         return self.env.step(action)
 
 
+class EvenCartPole(SlowCartPole):
+    """Every step waits as long as the mean step of `SlowCartPole`."""
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.00824)
+        return self.env.step(action)
+
+
 class CoroutineCartPole(SlowCartPole):
     async def step(self, action: Any) -> Any:
         await asyncio.sleep(_latency_s(self._random))

@@ -1,13 +1,12 @@
-"""Time Stable-Baselines3 on one workload, and print its steps per second.
+"""Time Stable-Baselines3, or SBX, its port to JAX, on one workload, and print its steps per second.
 
-python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS [DEVICE]
+python -m benchmarks.peer WORKLOAD dummy|subproc THREADS SECONDS [DEVICE] [sbx]
 """
 
 import sys
 import time
+from importlib import import_module
 
-import sb3_contrib
-import stable_baselines3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -20,24 +19,27 @@ class Stopwatch(BaseCallback):
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
-        self.seconds = seconds
+        self.seconds, self._rollouts = seconds, 0
         self.marks: list[tuple[float, int]] = []
 
     def _on_rollout_start(self) -> None:
-        if self.num_timesteps >= getattr(self.model, "learning_starts", 0):
+        # Not before the first updates, in which SBX compiles.
+        self._rollouts += self.num_timesteps > getattr(self.model, "learning_starts", 0)
+        if self._rollouts > 1:
             self.marks.append((time.monotonic(), self.num_timesteps))
 
     def _on_step(self) -> bool:
         return len(self.marks) < 3 or self.marks[-1][0] - self.marks[0][0] < self.seconds
 
 
-def main(name: str, vector: str, threads: str, seconds: str, device: str = "cpu") -> None:
+def main(name: str, vector: str, threads: str, seconds: str, device: str = "cpu", library: str = "") -> None:
     workload = WORKLOADS[name]
     torch.set_num_threads(int(threads))
     # No Monitor and no VecNormalize: the peer at its fastest, doing less than asyncrl does.
     makers = [workload.make] * workload.envs
     envs = DummyVecEnv(makers) if vector == "dummy" else SubprocVecEnv(makers, start_method="fork")
-    kind = getattr(stable_baselines3, workload.peer_class, None) or getattr(sb3_contrib, workload.peer_class)
+    library = library or ("sb3_contrib" if workload.peer_class == "RecurrentPPO" else "stable_baselines3")
+    kind = getattr(import_module(library), workload.peer_class)
     stopwatch = Stopwatch(float(seconds))
     kind(env=envs, device=device, seed=1, **{"policy": "MlpPolicy", **workload.peer}).learn(10**10, stopwatch)
     envs.close()

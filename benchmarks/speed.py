@@ -58,7 +58,7 @@ def best_peer_setting(name: str, seconds: float, device: str) -> tuple[str, int]
     return max(trials, key=trials.__getitem__)
 
 
-def compare(name: str, rounds: int, seconds: float, device: str, words: list[str]) -> None:
+def compare(name: str, rounds: int, seconds: float, device: str, words: list[str], sbx: str | None) -> None:
     workload, words = WORKLOADS[name], [f"learner.device={device}", *words]
     runners = {"plain": lambda: ours(workload, seconds, "learner.compile=false", *words)}
     if workload.compiles or (device != "cpu" and "model.memory" not in workload.ours):
@@ -66,6 +66,9 @@ def compare(name: str, rounds: int, seconds: float, device: str, words: list[str
     if workload.peer_class:
         setting = best_peer_setting(name, seconds, device)
         runners["peer"] = lambda: float(output_of("benchmarks.peer", name, *setting, seconds, device))
+    if sbx and workload.in_sbx:
+        arguments = name, "dummy", 1, seconds, device, "sbx"
+        runners["sbx"] = lambda: float(output_of("benchmarks.peer", *arguments, python=sbx))
     rates: dict[str, list[float]] = {runner: [] for runner in runners}
     for _ in range(rounds):
         for runner, measure in runners.items():
@@ -77,10 +80,13 @@ def compare(name: str, rounds: int, seconds: float, device: str, words: list[str
 
 
 def row(name: str, rates: dict[str, list[float]]) -> str:
-    """Plain, compiled, peer and limit in steps per second; then the median ratio of the first two to the peer."""
-    cells = [f"{median(rates[key]):,.0f}" if key in rates else "" for key in ("plain", "compiled", "peer", "limit")]
+    """Steps per second; then the median ratio of plain and compiled to the faster peer."""
+    cells = [
+        f"{median(rates[key]):,.0f}" if key in rates else "" for key in ("plain", "compiled", "peer", "sbx", "limit")
+    ]
+    peer = max(rates.get("peer", []), rates.get("sbx", []), key=lambda turns: median(turns or [0]))
     for key in ("plain", "compiled"):
-        ratios = [a / b for a, b in zip(rates.get(key, []), rates.get("peer", []), strict=False)]
+        ratios = [a / b for a, b in zip(rates.get(key, []), peer, strict=False)]
         cells.append(f"{median(ratios):.2f}" if ratios else "")
     return f"| `{name}` | {' | '.join(cells)} |"
 
@@ -110,9 +116,10 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=4, help="training time of each run")
     parser.add_argument("--device", default="cpu", help="for both learners")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings for asyncrl")
+    parser.add_argument("--sbx", metavar="PYTHON", help="of a virtual environment with sbx-rl and asyncrl: time it too")
     parser.add_argument("--report", type=Path, metavar="PICTURE", help="run nothing; report the stored results")
     options = parser.parse_args()
     if options.report:
         sys.exit(report(options.report))
     for workload_name in options.workloads or [name for name in WORKLOADS if name != "pong-wide"]:
-        compare(workload_name, options.rounds, options.seconds, options.device, options.set)
+        compare(workload_name, options.rounds, options.seconds, options.device, options.set, options.sbx)

@@ -21,6 +21,8 @@ class Workload:
     wait_s: float = 0.0
     #: Whether a long run compiles its gradient step, and is the faster for it.
     compiles: bool = True
+    #: Whether SBX has the same algorithm and networks.
+    in_sbx: bool = False
 
     def make(self) -> gymnasium.Env:
         if self.env.startswith("ALE/"):
@@ -45,13 +47,16 @@ _SLOW_S = 0.00824  # the mean of 5 ms x lognormal(0, 1), capped at 250 ms
 _LSTM = {"model.memory": "lstm", "model.memory_size": 256}
 _SHARED_LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"shared_lstm": True, "enable_critic_lstm": False}}
 _REPLAY = {"algo.effort": "low", "algo.learning_starts": 100, "algo.n_steps": 1}
+_SAC = {"algo.name": "sac", "model.hidden": [256, 256], "algo.replay_ratio": 1, **_REPLAY}
+_SAME_LAYERS = {"policy_kwargs": {"net_arch": [64, 64]}}
 WORKLOADS = {
-    "cartpole": ppo("CartPole-v1", 64, 64, 4, 1024),
+    "cartpole": ppo("CartPole-v1", 64, 64, 4, 1024, peer=_SAME_LAYERS, in_sbx=True),
     "halfcheetah": ppo("HalfCheetah-v5", 16, 256, 4, 512),
     "halfcheetah-small": ppo("HalfCheetah-v5", 8, 256, 10, 64),
     "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
     "pong-wide": ppo("ALE/Pong-v5", 128, 32, 4, 512, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
     "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=_SLOW_S, compiles=False),
+    "slow-even": ppo("benchmarks.envs:EvenCartPole", 32, 64, 4, 512, wait_s=_SLOW_S, compiles=False),
     "coroutine": ppo(
         "benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=_SLOW_S, compiles=False
     ),
@@ -65,9 +70,7 @@ WORKLOADS = {
         {},
         "DQN",
     ),
-    "sac": Workload(
-        "Pendulum-v1", 1, {"algo.name": "sac", "model.hidden": [256, 256], "algo.replay_ratio": 1, **_REPLAY}, {}, "SAC"
-    ),
+    "sac": Workload("Pendulum-v1", 1, _SAC, {}, "SAC", in_sbx=True),
 }
 
 
