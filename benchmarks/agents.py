@@ -24,6 +24,8 @@ from asyncrl.config.sources import from_words
 
 OWN = Path(__file__).with_name("agent_envs.py")
 EPISODES = 100
+#: Two trainers differ by little more than the noise of a hundred episodes.
+COMPARED_EPISODES = 500
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -87,10 +89,10 @@ def wins(folder, target, steps, seed):
     }
 
 
-def returns(folder, target, steps, seed):
+def returns(folder, target, steps, seed, episodes=EPISODES):
     return {
-        "return": asyncrl.evaluate(folder, episodes=EPISODES, sample=True)["return_mean"],
-        "random": play(references.load(target)(), lambda env, agent, obs: env.action_space(agent).sample()),
+        "return": asyncrl.evaluate(folder, episodes=episodes, sample=True)["return_mean"],
+        "random": play(references.load(target)(), lambda env, agent, obs: env.action_space(agent).sample(), EPISODES),
     }
 
 
@@ -100,24 +102,24 @@ def beside_sb3(folder, target, steps, seed):
     cpu = time.process_time()
     model = sb3_ppo(target, seed).learn(steps)
     cpu = time.process_time() - cpu
-    peer = play(padded(target), lambda env, agent, obs: int(model.predict(obs)[0]))
-    return {**returns(folder, target, steps, seed), "sb3_return": peer, "sb3_cpu_s": cpu}
+    peer = play(padded(target), lambda env, agent, obs: int(model.predict(obs)[0]), COMPARED_EPISODES)
+    return {**returns(folder, target, steps, seed, COMPARED_EPISODES), "sb3_return": peer, "sb3_cpu_s": cpu}
 
 
-def play(env, choose):
+def play(env, choose, episodes):
     """The mean return of an agent in a parallel env."""
     total = 0.0
-    for episode in range(EPISODES):
+    for episode in range(episodes):
         obs, _ = env.reset(seed=episode)
         while env.agents:
             obs, rewards, *_ = env.step({agent: choose(env, agent, obs[agent]) for agent in env.agents})
             total += sum(rewards.values())
-    return float(total / EPISODES / len(env.possible_agents))
+    return float(total / episodes / len(env.possible_agents))
 
 
 #: The env, the steps, and what is measured.
 ROWS = {
-    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 1_000_000, worst_cases),
+    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 500_000, worst_cases),
     "connect_four": ("pettingzoo.classic.connect_four_v3:env", 1_000_000, wins),
     "kuhn": (f"{OWN}:Kuhn", 1_000_000, nash_conv),
     "spread": ("mpe2.simple_spread_v4:parallel_env", 300_000, beside_sb3),

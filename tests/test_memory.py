@@ -1,4 +1,4 @@
-"""Memory: its scans against torch's own layers, and the sequences that a replay gives it."""
+"""Memory: its unrolling against torch's own layers, and the sequences that a replay gives it."""
 
 from collections import Counter
 
@@ -23,7 +23,7 @@ from tests.test_compile import MIXED, NUMBERS, first_step
 from tests.test_replay import Streams, seeds
 
 
-@given(seeds, st.sampled_from(["gru", "lstm"]), st.sampled_from([3, 130]), st.integers(1, 9), st.integers(1, 3))
+@given(seeds, st.sampled_from(["gru", "lstm"]), st.integers(1, 20), st.integers(1, 9), st.integers(1, 3))
 @settings(max_examples=40)
 def test_unrolling_gives_the_outputs_and_gradients_of_single_steps(seed, kind, size, steps, columns):
     torch.manual_seed(seed)
@@ -46,11 +46,10 @@ def test_unrolling_gives_the_outputs_and_gradients_of_single_steps(seed, kind, s
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "action_space"),
-    [("ppo", "gru", spaces.Discrete(3)), ("dqn", "lstm", spaces.Discrete(3)), ("sac", "gru", NUMBERS)],
+    ("name", "action_space"), [("ppo", spaces.Discrete(3)), ("dqn", spaces.Discrete(3)), ("sac", NUMBERS)]
 )
-def test_a_recorded_step_follows_episodes_that_start_elsewhere(name, kind, action_space):
-    model = {"memory": kind, "memory_size": 4, "feed_previous": True, "hidden": [8]}
+def test_a_recorded_step_follows_episodes_that_start_elsewhere(name, action_space):
+    model = {"memory": "gru", "memory_size": 4, "feed_previous": True, "hidden": [8]}
     (plain, arguments), (taped, _) = (first_step({"name": name}, NUMBERS, action_space, model=model) for _ in range(2))
     taped.load_state_dict(plain.state_dict())
     arguments[0].fill_(1e-3)

@@ -29,11 +29,10 @@ _FRUGAL_BATCH = 512
 _MEDIUM: dict[str, Any] = {
     "algo.epochs": 10,
     "algo.minibatch_size": 128,
-    "algo.gae_lambda": 0.9,
     "model.network": "residual",
     "model.hidden": [64],
     "model.activation": "relu",
-    "model.initial_log_std": -0.7,
+    "model.initial_log_std": -0.5,
 }
 _BY_EFFORT = {"low": {}, "medium": _MEDIUM, "high": {**_MEDIUM, "model.hidden": [128, 128]}}
 

@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asyncrl.config.schema import ModelConfig
-from asyncrl.models.scans import GruScan, LstmScan
-
-#: Beyond this width, torch's fused LSTM is quicker than the scan, unless there are many sequences.
-_WIDEST_SCANNED_LSTM = 128
+from asyncrl.models.gru import GruScan
 
 
 @dataclass(slots=True)
@@ -70,12 +67,11 @@ class Memory(nn.Module):
     def unroll(self, features: Tensor, previous: Tensor, starts: Tensor, core: Tensor) -> Tensor:
         """[T, B, H], where `starts` [T, B] marks the rows that begin an episode. Row 0 always takes `core`."""
         x, rnn = self._with_previous(features, previous), self.rnn
-        if not x.is_cpu or (self._is_lstm and self.size > _WIDEST_SCANNED_LSTM):
+        if self._is_lstm or not x.is_cpu:
             return self._in_pieces(x, starts, core)
         keep = torch.cat([torch.ones_like(starts[:1]), ~starts[1:]]).float()[..., None]
         weight_ih, weight_hh, bias_ih, bias_hh = rnn.parameters()
-        scan = LstmScan if self._is_lstm else GruScan
-        output: Tensor = scan.apply(F.linear(x, weight_ih, bias_ih), keep, core, weight_hh, bias_hh)
+        output: Tensor = GruScan.apply(F.linear(x, weight_ih, bias_ih), keep, core, weight_hh, bias_hh)
         return output
 
     def recall(self, features: Tensor, recall: Recall) -> Tensor:
