@@ -29,27 +29,41 @@ COMPARED_EPISODES = 500
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
-def worst_cases(folder, target, steps, seed):
-    """Tic-tac-toe: the policy's result against the best reply to each of its moves, from either side. 0 is a draw."""
+def has_won(marks):
+    return any(marks.issuperset(line) for line in LINES)
 
-    def worst(policy, starts):
+
+@cache
+def minimax(mover, other):
+    """Tic-tac-toe's result under perfect play, for the player whose move it is."""
+    free = set(range(9)) - mover - other
+    return -1 if has_won(other) else max((-minimax(other, mover | {move}) for move in free), default=0)
+
+
+def worst_cases(folder, target, steps, seed):
+    """Tic-tac-toe: the policy's worst result as first and as second player. 0 is a draw.
+
+    That is over every game that a minimax player could choose, and over every game that anybody could.
+    """
+
+    def worst(policy, starts, perfect):
         @cache
         def value(ours, theirs, our_move):
-            for marks, result in ((ours, 1), (theirs, -1)):
-                if any(marks.issuperset(line) for line in LINES):
-                    return result
-            if not (free := set(range(9)) - ours - theirs):
-                return 0
+            if has_won(ours) or has_won(theirs) or not (free := set(range(9)) - ours - theirs):
+                return has_won(ours) - has_won(theirs)
             if not our_move:
-                return min(value(ours, theirs | {move}, True) for move in free)
+                moves = [x for x in free if not perfect or -minimax(ours, theirs | {x}) == minimax(theirs, ours)]
+                return min(value(ours, theirs | {move}, True) for move in moves)
             planes = np.array([[cell in ours, cell in theirs] for cell in range(9)], np.int8).reshape(3, 3, 2)
             move = policy.act({"observation": planes, "action_mask": np.array([cell in free for cell in range(9)])})
             return value(ours | {int(move)}, theirs, False)
 
         return value(frozenset(), frozenset(), starts)
 
+    first, second = (asyncrl.load_policy(folder, agent=name) for name in ("player_1", "player_2"))
     return {
-        name: worst(asyncrl.load_policy(folder, agent=name), name == "player_1") for name in ("player_1", "player_2")
+        f"against_{name}": [worst(first, True, perfect), worst(second, False, perfect)]
+        for name, perfect in (("minimax", True), ("anybody", False))
     }
 
 
@@ -119,7 +133,7 @@ def play(env, choose, episodes):
 
 #: The env, the steps, and what is measured.
 ROWS = {
-    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 500_000, worst_cases),
+    "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", 1_000_000, worst_cases),
     "connect_four": ("pettingzoo.classic.connect_four_v3:env", 1_000_000, wins),
     "kuhn": (f"{OWN}:Kuhn", 1_000_000, nash_conv),
     "spread": ("mpe2.simple_spread_v4:parallel_env", 300_000, beside_sb3),

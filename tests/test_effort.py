@@ -8,8 +8,11 @@ import torch
 from gymnasium import spaces
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
+from asyncrl import Config
+from asyncrl.errors import Phase
 from asyncrl.models.residual import unit_rows
 from asyncrl.models.values import VALUE_RANGE, BinnedValues
+from asyncrl.telemetry.bottleneck import TimeSplit
 from tests.harness import QUICK, env
 from tests.test_algorithms import build
 from tests.test_losses import LR, ROWS, assert_took_gradient, shaken, transitions
@@ -124,3 +127,57 @@ def test_more_effort_is_more_arithmetic_and_yields_to_a_setting(name):
 def test_a_resume_cannot_change_the_effort(cli):
     cli.run(env("Plain"), *QUICK, "algo={name: dqn}", "total_steps=64")
     assert "began with algo.effort=low" in cli.run("--resume", "total_steps=128", "algo.effort=high", code=2).stderr
+
+
+def test_ppo_spends_more_on_each_step_with_more_effort_and_yields_to_a_setting():
+    costs = []
+    for effort in ("low", "medium", "high"):
+        algorithm = build({"effort": effort}, BOX, BOX)
+        costs.append(algorithm.settings.epochs * len(algorithm.optimizer.flat))
+        assert algorithm.config.model.initial_log_std == (0 if effort == "low" else -0.5)
+        assert build({"effort": effort}, BOX, BOX, model={"initial_log_std": 0}).config.model.initial_log_std == 0
+    assert (np.diff(costs) > 0).all()
+
+
+@pytest.mark.slow
+def test_what_an_effort_chose_is_stored_and_survives_a_resume(cli):
+    cli.run("Pendulum-v1", *QUICK, "algo.effort=medium", "total_steps=64")
+    run = cli.run("--resume", "total_steps=128")
+    assert all(x in (run.dir / "config.yaml").read_text() for x in ("network: residual", "initial_log_std: -0.5"))
+
+
+@pytest.mark.parametrize(
+    ("algo", "steps_per_s", "bounded", "expected"),
+    [
+        ({}, 50_000, True, None),
+        ({}, 1000, True, "algo.name=ppo algo.effort=medium"),
+        ({}, 10, False, "algo.name=ppo algo.effort=medium"),
+        ({"effort": "medium"}, 10, False, None),
+        ({"effort": "medium"}, 10, True, "algo.name=sac algo.effort=medium"),
+        ({"name": "sac", "effort": "low"}, 10, True, "algo.name=sac algo.effort=medium"),
+        ({"name": "sac"}, 10, True, None),
+        ({}, 10, None, None),
+    ],
+)
+def test_an_idle_learner_is_advised_to_spend_more(algo, steps_per_s, bounded, expected):
+    split = TimeSplit()
+    for _ in range(20):
+        split.sample([Phase.STEP], learning=False)
+    advice = split.verdict(Config(env="x", algo=algo), steps_per_s, bounded)["advice"]
+    assert expected in advice if expected else "algo.effort" not in advice
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [((), ("sac", "medium")), (("algo.name=ppo",), ("ppo", "medium")), (("algo.name=a2c",), (None, None))],
+)
+def test_check_recommends_by_the_time_of_a_step_and_keeps_a_chosen_algorithm(cli, words, expected):
+    (cli.folder / "slow.py").write_text(
+        "import gymnasium, time\n"
+        "def make():\n"
+        "    env = gymnasium.make('Pendulum-v1')\n"
+        "    return gymnasium.wrappers.TransformReward(env, lambda r: time.sleep(0.01) or r)\n"
+    )
+    suggested = cli.json("check", "slow.py:make", "env.count=2", *words, "--steps", 10)["suggested"]
+    assert (suggested.get("algo.name"), suggested.get("algo.effort")) == expected

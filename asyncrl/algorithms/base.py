@@ -57,7 +57,7 @@ class Algorithm[S: AlgoConfig, M: Model](nn.Module, ABC):
 
     @classmethod
     def defaults(cls, config: Config, spaces: Spaces) -> dict[str, Any]:
-        """Values for the `auto` settings, by dotted key. They may depend on the spaces, never on the machine.
+        """By dotted key, for settings that are `auto` or left out. They may follow the spaces, never the machine.
 
         Raise ConfigError here if the spaces or the model do not suit the algorithm.
         """

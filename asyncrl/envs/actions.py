@@ -66,6 +66,11 @@ def random_raw_action(spaces: Spaces, mask: Array | None, random: np.random.Gene
     return np.array([[*picks, *random.uniform(-1, 1, spaces.continuous)]], np.float32)
 
 
+def all_bounded(spaces: Spaces) -> bool:
+    """Whether every action is a number between two bounds, as `sac` needs."""
+    return not spaces.choices and all(is_bounded(leaf).all() for leaf in spaces.action.leaves)
+
+
 def is_bounded(leaf: Leaf) -> Array:
     """For each element of a Box, flattened."""
     bounded: Array = leaf.high.astype(np.float64) / 2 - leaf.low.astype(np.float64) / 2 <= _WIDEST_RANGE / 2

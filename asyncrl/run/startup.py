@@ -12,6 +12,7 @@ from asyncrl.collection.placement import share_envs
 from asyncrl.collection.pool import CollectionPlan, Pool
 from asyncrl.collection.slots import Slots
 from asyncrl.context import Context
+from asyncrl.envs.actions import all_bounded
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ConfigError
 from asyncrl.learner.handle import LearnerHandle
@@ -26,6 +27,7 @@ class Startup:
         self._context, self._pool, self._learner = context, pool, learner
         self.chosen: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
+        self.bounded_actions: bool | None = None
 
     async def run(self, tasks: asyncio.TaskGroup) -> Slots:
         context, pool, learner = self._context, self._pool, self._learner
@@ -33,8 +35,10 @@ class Startup:
         pool.begin(tasks)
 
         probe = await pool.probe.get()
+        spaces = Spaces(probe.spaces)
+        self.bounded_actions = None if has_agents(probe.spaces) else all_bounded(spaces)
         # Only a model for large observations can gain from a GPU, so only then is the learner's choice waited for.
-        large = sum(leaf.size for leaf in Spaces(probe.spaces).observation.leaves) >= _LARGE_OBSERVATION
+        large = sum(leaf.size for leaf in spaces.observation.leaves) >= _LARGE_OBSERVATION
         gpu = large and (await learner.prepared.get()).device != "cpu"
         pool.placement.settle(placement := pool.place(probe, gpu=gpu))
 

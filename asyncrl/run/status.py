@@ -41,7 +41,7 @@ def snapshot(training: Training, state: State, reason: str | None, error: Fault 
         "return_mean": progress.return_mean,
         "length_mean": progress.length_mean,
         "metrics": dict(learner.metrics),
-        "bottleneck": training.time_split.verdict(config),
+        "bottleneck": training.time_split.verdict(config, rate, training.startup.bounded_actions),
         "evaluation": best.last if best else None,
         "checkpoint": {"path": str(learner.saved[0]), "steps": learner.saved[1]} if learner.saved else None,
         "restarts": training.context.events.restarts,

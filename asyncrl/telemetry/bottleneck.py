@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from asyncrl.config import Config
 from asyncrl.errors import Phase
+from asyncrl.telemetry.effort import advice_for_idle_learner
 from asyncrl.telemetry.status import Bottleneck, WorkerStatus
 from asyncrl.telemetry.stragglers import Stragglers
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 _REMEMBERED_SAMPLES = 200
 _LEAST_SAMPLES = 10
 #: Shares of the workers' busy time, and of the learner's whole time.
-_MUCH_REBUILDING, _SATURATED = 0.25, 0.9
+_MUCH_REBUILDING, _MOSTLY_IDLE, _SATURATED = 0.25, 0.5, 0.9
 
 
 class TimeSplit:
@@ -40,8 +41,8 @@ class TimeSplit:
         for name, share in now.items():
             self._shares[name] += (share - self._shares[name]) / min(self._samples, _REMEMBERED_SAMPLES)
 
-    def verdict(self, config: Config) -> Bottleneck | None:
-        """Whichever side has the least idle time sets the pace."""
+    def verdict(self, config: Config, steps_per_s: float = 0, bounded_actions: bool | None = None) -> Bottleneck | None:
+        """Whichever side has the least idle time sets the pace. `bounded_actions` is None with several agents."""
         if self._samples < _LEAST_SAMPLES:
             return None
         envs, inference, learner, rebuilding = self._shares.values()
@@ -54,12 +55,16 @@ class TimeSplit:
         elif learner > envs + inference:
             work = "algo.replay_ratio" if hasattr(config.algo, "replay_ratio") else "algo.epochs"
             limit, advice = "learner", f"Lower {work}, raise algo.minibatch_size, or use a faster learner.device."
+            if getattr(config.algo, "effort", "low") != "low":
+                advice += " If env steps are cheap, a new run with algo.effort=low is far quicker."
         elif inference > envs:
             other = "local" if config.workers.inference == "central" else "central"
             limit, advice = "inference", f"Raise env.count for larger batches, or try workers.inference={other}."
         else:
             key = "env.count" if config.workers.count == config.env.count else "workers.count"
             limit, advice = "envs", f"Raise {key}, if there are free cores or the env mostly waits."
+            if steps_per_s and bounded_actions is not None and learner < _MOSTLY_IDLE:
+                advice += advice_for_idle_learner(config, 1 / steps_per_s, bounded_actions=bounded_actions)
         return {
             "limit": limit,
             "advice": advice,

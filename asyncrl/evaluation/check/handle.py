@@ -14,6 +14,7 @@ from asyncrl.errors import Fault, RunFailed
 from asyncrl.evaluation.check.messages import Findings
 from asyncrl.evaluation.standalone import serve_alone
 from asyncrl.process.child import Child
+from asyncrl.telemetry.effort import recommend
 from asyncrl.telemetry.events import Event
 
 if TYPE_CHECKING:
@@ -70,6 +71,11 @@ def suggest_settings(config: Config, findings: Findings, cores: int) -> dict[str
     if findings.memory_growth_mb > _LEAK_MB:
         envs_each = math.ceil(config.env.count / placement.workers)
         settings["workers.max_memory_mb"] = math.ceil(500 + 2 * envs_each * findings.memory_mb)
+    if findings.agents is None:
+        timing, at_once = findings.timing, config.env.count if findings.coroutine else placement.workers
+        interval_s = max(timing.wall_s / at_once, timing.cpu_s / cores)
+        name = config.algo.name if "name" in config.algo.model_fields_set else None
+        settings |= recommend(interval_s, bounded_actions=findings.bounded_actions, name=name)
     return settings
 
 

@@ -11,6 +11,7 @@ class Findings:
     """What random play showed of an env. `seeding` is "repeats", "global" (only with the global seeds) or "differs"."""
 
     spaces: dict[str, str]
+    bounded_actions: bool
     coroutine: bool
     seeding: str
     steps: int

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from asyncrl.agents.roster import has_agents
+from asyncrl.envs.actions import all_bounded
 from asyncrl.envs.layers import ONE_OBJECT, innermost
 from asyncrl.envs.local import EnvService
 from asyncrl.envs.probe import RandomPlay
@@ -49,6 +50,7 @@ class Checker(EnvService):
                 self._reset(None)
         return Findings(
             spaces=env.spaces.summary(),
+            bounded_actions=all_bounded(env.spaces),
             coroutine=built.coroutine,
             seeding=seeding,
             steps=len(play.wall_s),
