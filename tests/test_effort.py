@@ -181,3 +181,11 @@ def test_check_recommends_by_the_time_of_a_step_and_keeps_a_chosen_algorithm(cli
     )
     suggested = cli.json("check", "slow.py:make", "env.count=2", *words, "--steps", 10)["suggested"]
     assert (suggested.get("algo.name"), suggested.get("algo.effort")) == expected
+
+
+@pytest.mark.slow
+def test_a_run_that_never_started_gets_the_choices_of_its_effort_when_it_is_resumed(cli):
+    (cli.folder / "late.py").write_text("def make():\n    raise ValueError('not yet')\n")
+    cli.run("late.py:make", *QUICK, "algo.effort=medium", "total_steps=64", code=1)
+    (cli.folder / "late.py").write_text("import gymnasium\ndef make():\n    return gymnasium.make('Pendulum-v1')\n")
+    assert "initial_log_std: -0.5" in (cli.run("--resume").dir / "config.yaml").read_text()

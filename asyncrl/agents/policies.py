@@ -24,13 +24,12 @@ _AUTO_SELF_PLAY = 0.2
 #: no discount, a player that is ahead sees no reason to take a win now.
 _PPO_IN_A_DUEL = {
     "algo.entropy_weight": 0.15,
-    "algo.epochs": 2,
     "algo.gamma": 0.95,
     "algo.gae_lambda": 0.5,
-    "model.hidden": [256, 256],
     "model.activation": "relu",
     "model.grid_cnn": "wide",
 }
+_AT_LOW_EFFORT: dict[str, Any] = {"algo.epochs": 2, "model.hidden": [256, 256]}
 
 
 class PolicySpec:
@@ -89,7 +88,9 @@ class Policies:
         """Defaults that differ from the algorithm's own."""
         duel = self.roster.turn_based and len(self.roster.agents) == 2 and not self.fixed
         discrete = not any(policy.own.continuous for policy in self.learning)
-        return _PPO_IN_A_DUEL if duel and discrete and config.algo.name == "ppo" else {}
+        if not (duel and discrete and config.algo.name == "ppo"):
+            return {}
+        return _PPO_IN_A_DUEL | (_AT_LOW_EFFORT if config.get("algo.effort") == "low" else {})
 
     def settings(self) -> dict[str, Any]:
         """What `auto` came to, which a resume must keep."""

@@ -41,6 +41,8 @@ class OffPolicy[S: ReplayConfig, M: Model](Algorithm[S, M]):
     """
 
     def setup(self) -> None:
+        if self.config.model.memory != "none" and self.model.memory is None:
+            raise ConfigError(f"model.memory is set, and {type(self.model).__name__} has no memory. Leave it out.")
         batch = self.config.env.count * self.settings.rollout_steps
         self.goals = Goals(self.spaces) if self.settings.relabel_goals is True else None
         self._replay = self._new_replay(batch, self.settings.replay_size)

@@ -99,7 +99,8 @@ class ModelConfig(Section):
     feed_previous: bool = Field(default=False, description="Also give the memory the last action and reward.")
     cnn: Literal["nature", "impala"] = Field(default="nature", description="The network for pictures.")
     grid_cnn: Literal["small", "wide"] | Auto = Field(
-        default=AUTO, description="The network for grids. `auto` is `small`, but in a [duel](agents.md#self-play)."
+        default=AUTO,
+        description="The network for grids. `auto`: `wide` in a [duel](agents.md#self-play), else `small`.",
     )
     encoder: Code | None = Field(
         default=None, description="`callable(observation_space)` returning your own `nn.Module`."

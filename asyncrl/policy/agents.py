@@ -21,6 +21,7 @@ from asyncrl.config.stored import dump
 from asyncrl.envs.visible import Visible
 from asyncrl.errors import ConfigError
 from asyncrl.models.base import Model
+from asyncrl.models.replayable import is_replayable
 from asyncrl.models.tensors import CPU
 from asyncrl.policy.inputs import InputReader
 from asyncrl.policy.runner import ModelRunner
@@ -98,7 +99,7 @@ class AgentPolicy(Policy):
         roster = Roster(description)
         self._shared, self._agents = self.model, description["policies"][name]["agents"]
         self._central = description["policies"][name]["central"]
-        self._taped = not code_in(from_text(checkpoint.meta["config"]))
+        self._taped = is_replayable(self._shared)
         self.spaces = roster.agents[roster.names.index(agent)].spaces
         self.critic_only = [key for key in self.critic_only if key != STATE]
         self.acting_spaces = Visible(self.spaces, self.critic_only).spaces

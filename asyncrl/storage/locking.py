@@ -12,8 +12,9 @@ from typing import IO, Any
 
 from asyncrl import extras
 from asyncrl.config import Config
-from asyncrl.config.algorithms import BUILT_IN
+from asyncrl.config.algorithms import BUILT_IN, settings_for
 from asyncrl.config.changes import flatten
+from asyncrl.config.schema import ModelConfig
 from asyncrl.config.sources import Settings, from_file, from_text, merge, nest
 from asyncrl.config.stored import to_plain
 from asyncrl.config.validate import known_keys, validate
@@ -121,7 +122,8 @@ def _lock_existing(settings: Settings, folder: Path, resume: bool) -> LockedDire
         if settings.get("seed", 0) is None:
             del settings["seed"]
         replaced = {} if starts_over else _keep_live_changes(settings, record.get("replaced", {}))
-        config = _completed(validate(merge(saved, settings)))
+        kept = saved if checkpoint or "given" not in record else _without_untouched(saved, record["given"])
+        config = _completed(validate(merge(kept, settings)))
         if checkpoint:
             _require_same_effort(saved, config)
         config, source = (config, None) if checkpoint else starting_point(config)
@@ -140,8 +142,17 @@ def _require_same_effort(saved: Settings, config: Config) -> None:
     if getattr(config.algo, "effort", before) != before and config.algo.name in BUILT_IN:
         raise ConfigError(
             f"This run began with algo.effort={before}, which chose its settings once and for all. Change those, such "
-            "as algo.replay_ratio, or start a new run."
+            "as algo.minibatch_size, or start a new run."
         )
+
+
+def _without_untouched(saved: Settings, given: list[str]) -> Settings:
+    """A run may have ended before its algorithm chose values for the settings that were left at their defaults."""
+    kept = dict(saved)
+    for section, kind in (("algo", settings_for(saved.get("algo", {}).get("name"))), ("model", ModelConfig)):
+        untouched = {name: x.default for name, x in kind.model_fields.items() if f"{section}.{name}" not in given}
+        kept[section] = {name: x for name, x in saved.get(section, {}).items() if untouched.get(name, ...) != x}
+    return kept
 
 
 def _not_default(saved: Settings) -> list[str]:

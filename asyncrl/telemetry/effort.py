@@ -11,11 +11,8 @@ _IMPROVES_ON = {("ppo", "medium"): _QUICK, ("sac", "medium"): [*_QUICK, ("ppo", 
 
 def recommend(interval_s: float, *, bounded_actions: bool, name: object = None) -> dict[str, str]:
     """Settings for envs that together give a step in each `interval_s`. With a `name`, only for that algorithm."""
-    paying = [choice for choice, least_s in _PAYS_FROM_S.items() if interval_s >= least_s]
-    if name is None:
-        fitting = [choice for choice in paying if choice[0] == "ppo" or (bounded_actions and choice[1] != "low")]
-    else:
-        fitting = [choice for choice in paying if choice[0] == name]
+    usable = [x for x, least_s in _PAYS_FROM_S.items() if interval_s >= least_s and (bounded_actions or x[0] != "sac")]
+    fitting = [x for x in usable if x[0] == name] if name else [x for x in usable if x != ("sac", "low")]
     return dict(zip(("algo.name", "algo.effort"), fitting[-1], strict=True)) if fitting else {}
 
 

@@ -74,7 +74,7 @@ def suggest_settings(config: Config, findings: Findings, cores: int) -> dict[str
     if findings.agents is None:
         timing, at_once = findings.timing, config.env.count if findings.coroutine else placement.workers
         interval_s = max(timing.wall_s / at_once, timing.cpu_s / cores)
-        name = config.algo.name if "name" in config.algo.model_fields_set else None
+        name = config.algo.name if config.algo.model_fields_set else None  # its other keys may fit no other
         settings |= recommend(interval_s, bounded_actions=findings.bounded_actions, name=name)
     return settings
 
