@@ -25,7 +25,7 @@ def remembering(*visible: int) -> list[str]:
 ROWS = {
     "pendulum": ("Pendulum-v1", "sac", 5000),
     "lunarlander": ("LunarLander-v3", "dqn", 50_000),
-    "pendulum-memory": ("Pendulum-v1", "sac", 10_000, *remembering(0, 1)),
+    "pendulum-memory": ("Pendulum-v1", "sac", 8000, *remembering(0, 1)),
     "cartpole-memory": ("CartPole-v1", "dqn", 150_000, *remembering(0, 2)),
     **{name.lower(): (f"{name}-v5", "sac", 100_000) for name in MUJOCO},
     **{f"ppo-{name.lower()}": (f"{name}-v5", "ppo", 100_000) for name in MUJOCO[:3]},
