@@ -109,9 +109,10 @@ def test_each_env_explores_at_its_rung_of_the_ladder():
 
 
 def test_sac_densities_are_those_of_a_squashed_gaussian():
+    torch.manual_seed(0)
     model, obs = build({"name": "sac"}, BOX, BOX).model, [torch.randn(50, 2)]
     actions, log_prob = model(obs, torch.randn(50, 2))
-    mean, log_std = model._gaussian(obs)
+    mean, log_std = model._gaussian(obs[0])
     normal = torch.distributions.Normal(mean, log_std.exp())
     squashed = torch.distributions.TransformedDistribution(normal, [torch.distributions.TanhTransform()])
     torch.testing.assert_close(log_prob, squashed.log_prob(actions).sum(1), atol=1e-2, rtol=1e-3)
