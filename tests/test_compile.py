@@ -22,7 +22,7 @@ from asyncrl.models.tensors import to_tensor
 from asyncrl.policy.saved import read_tensors
 from asyncrl.rollout import Shapes
 from asyncrl.storage import checkpoints
-from tests.harness import need, read_lines
+from tests.harness import eventually, need, read_lines
 
 NUMBERS, PICTURE = gym.Box(-1, 1, (3,)), gym.Box(0, 255, (4, 36, 36), "uint8")
 MIXED = gym.Dict({"numbers": NUMBERS, "picture": PICTURE, "choice": gym.Discrete(4)})
@@ -78,7 +78,8 @@ def test_a_long_run_goes_on_when_its_compiler_fails(cli, tmp_path):
     words = ("CartPole-v1", "algo.minibatch_size=16", "total_steps=1e9")
     run = cli.start(*words, env={**os.environ, "CXX": "false"})
     assert "in the background" in run.event("compile")["message"]
-    assert "stays uncompiled" in run.event("compile", after=1)["message"]
+    # The step is traced first, beside a run that uses every core.
+    assert "stays uncompiled" in eventually(lambda: run.events("compile")[1:], timeout_s=200)[0]["message"]
     assert run.training()["restarts"] == 0
     run.stop()
     assert not list((tmp_path / "cache/asyncrl").iterdir())

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import asyncrl
 from asyncrl.context import Share
+from asyncrl.results.status import stored_status
 from asyncrl.storage import layout
 from asyncrl.storage.invocation import without_secrets
 from asyncrl.sweeps import sharing
@@ -209,3 +210,11 @@ def test_a_search_prunes_poor_trials_and_goes_on_with_more(cli):
         assert (trials[number]["state"], steps < 640) == ("pruned" if poor else "complete", poor)
     assert "unfinished: pruned" in done.stdout and "Trial 2" not in done.stderr
     assert f"pay: {max(pays)}" in Path("search/best.yaml").read_text()
+
+
+@pytest.mark.parametrize(("last", "state"), [(layout.SUMMARY, "finished"), (layout.STATUS, "failed")])
+def test_a_killed_run_is_finished_if_it_wrote_its_summary_last(tmp_path, last, state):
+    for name, written in ((layout.STATUS, "stopping"), (layout.SUMMARY, "finished")):
+        (tmp_path / name).write_text(json.dumps({"state": written, "steps": 8, "workers": [], "learner": {}}))
+        os.utime(tmp_path / name, (1e9, 1e9 + (name == last)))
+    assert stored_status(tmp_path)["state"] == state

@@ -37,6 +37,9 @@ def stored_status(folder: Path) -> dict[str, Any]:
         status = {"state": "starting", "steps": 0, "workers": [], "learner": {}, "dir": str(folder)}
     if was_live or is_live(folder):
         return status
+    with contextlib.suppress(OSError):  # it may have been killed between writing its summary and removing its status
+        if (folder / SUMMARY).stat().st_mtime_ns >= (folder / STATUS).stat().st_mtime_ns:
+            return read_json(folder / SUMMARY) or status
     advice = f"Continue it with: asyncrl run --resume --dir {quote(str(folder))}"
     error = Fault("killed", "ended with no summary: it was killed, or its machine went down", advice=advice)
     if shutil.disk_usage(folder).free < _FULL_BYTES:
