@@ -7,6 +7,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+#: The mean of `_latency_s`: 5 ms x lognormal(0, 1), capped at 250 ms.
+MEAN_WAIT_S = 0.00824
+
 
 def _latency_s(random: np.random.Generator) -> float:
     return min(0.005 * random.lognormal(0, 1), 0.25)
@@ -28,7 +31,7 @@ class EvenCartPole(SlowCartPole):
     """Every step waits as long as the mean step of `SlowCartPole`."""
 
     def step(self, action: Any) -> Any:
-        time.sleep(0.00824)
+        time.sleep(MEAN_WAIT_S)
         return self.env.step(action)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 
 from asyncrl import references
+from benchmarks.envs import MEAN_WAIT_S
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,6 @@ def ppo(env: str, envs: int, steps: int, epochs: int, minibatch: int, ours=(), p
     )
 
 
-_SLOW_S = 0.00824  # the mean of 5 ms x lognormal(0, 1), capped at 250 ms
 _LSTM = {"model.memory": "lstm", "model.memory_size": 256}
 _SHARED_LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"shared_lstm": True, "enable_critic_lstm": False}}
 _REPLAY = {"algo.effort": "low", "algo.learning_starts": 100, "algo.n_steps": 1}
@@ -55,10 +55,10 @@ WORKLOADS = {
     "halfcheetah-small": ppo("HalfCheetah-v5", 8, 256, 10, 64),
     "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
     "pong-wide": ppo("ALE/Pong-v5", 128, 32, 4, 512, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
-    "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=_SLOW_S, compiles=False),
-    "slow-even": ppo("benchmarks.envs:EvenCartPole", 32, 64, 4, 512, wait_s=_SLOW_S, compiles=False),
+    "slow": ppo("benchmarks.envs:SlowCartPole", 32, 64, 4, 512, wait_s=MEAN_WAIT_S, compiles=False),
+    "slow-even": ppo("benchmarks.envs:EvenCartPole", 32, 64, 4, 512, wait_s=MEAN_WAIT_S, compiles=False),
     "coroutine": ppo(
-        "benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=_SLOW_S, compiles=False
+        "benchmarks.envs:CoroutineCartPole", 1024, 16, 4, 1024, peer_class=None, wait_s=MEAN_WAIT_S, compiles=False
     ),
     "cartpole-vector": ppo("CartPole-v1", 64, 64, 4, 1024, {"env.vector": True}, peer_class=None),
     # These three have the peer's defaults.
