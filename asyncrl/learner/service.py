@@ -45,7 +45,6 @@ from asyncrl.telemetry.infos import InfoTally
 
 #: Below this many parameters, a second thread or a GPU costs more in overhead than it gains.
 LARGE_MODEL = 100_000
-_CHOSEN_IN_MODEL = ("network", "hidden", "activation", "grid_cnn", "initial_log_std")
 _MOST_THREADS = 8
 _LARGEST_TRIAL = 4096
 _EPISODES_WITHOUT_A_KEY = 10
@@ -109,9 +108,10 @@ class Learner(Service):
             loading.require_spaces(spaces, source, f"init_from, {source.path}")
         given = {key for key, value in config.algo if key in config.algo.model_fields_set and value != AUTO}
         kind, config = load_algorithm(config)
-        config = config.filled(Algorithm.defaults(config, spaces) | kind.defaults(config, spaces))
+        defaults = Algorithm.defaults(config, spaces) | kind.defaults(config, spaces)
+        config = config.filled(defaults)
         settings = _resolved(config, given)
-        settings |= {f"model.{key}": config.get(f"model.{key}") for key in _CHOSEN_IN_MODEL}
+        settings |= {key: config.get(key) for key in defaults if key.startswith("model.")}
         torch.manual_seed(int(Seeds(seeds.seed)))
         model = kind.build_model(config, spaces)
         parameters = sum(parameter.numel() for parameter in model.parameters())
