@@ -25,6 +25,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # with PYTHONDONTWRITEBYTECODE set, each child would compile it anew
         compileall.compile_dir(ROOT / "asyncrl", quiet=2)
+    elif os.name == "posix":
+        # Linux shares the CPU equally among sessions, and each child of a run has its own. In a single one, all the
+        # tests and their supervisors together would get no more than one env worker does.
+        os.setsid()
 
 
 def pytest_collection_modifyitems(items):

@@ -13,6 +13,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from multiprocessing import shared_memory
 from pathlib import Path
@@ -100,7 +101,8 @@ MISDEEDS = {
     "simulators": start_simulators,
     "orphans": start_orphans,
     "rude": be_rude,
-    "leak": lambda: kept.append(b"x" * (400 << 20)),
+    # Outside the step, since filling so much memory can take longer than its deadline.
+    "leak": lambda: threading.Thread(target=kept.extend, args=[(b"x" * size for size in [1 << 20] * 400)]).start(),
 }
 
 

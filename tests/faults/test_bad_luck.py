@@ -142,17 +142,18 @@ def test_lockstep_batches_also_outlive_faults(cli, kind):
 
 
 WALL = """
-import gymnasium
+import gymnasium, itertools
+ENDS = itertools.cycle(range(2, 30))  # drawn at random, one could come three times running, which is another verdict
 class Wall(gymnasium.Wrapper):
     def __init__(self, at):
         super().__init__(gymnasium.make("Pendulum-v1"))
         self.at = at
     def reset(self, **kwargs):
-        self.steps = 0
+        self.steps, self.end = 0, self.at or next(ENDS)
         return self.env.reset(**kwargs)
     def step(self, action):
         self.steps += 1
-        if self.steps == (self.at or self.np_random.integers(1, 30)) or self.steps > 100:
+        if self.steps == self.end:
             raise IndexError("past the end of the data")
         return self.env.step(action)
 """
@@ -164,7 +165,7 @@ def test_an_env_that_raises_in_every_episode_is_a_bug(cli, at, why):
     (cli.folder / "wall.py").write_text(WALL)
     run = cli.run("wall.py:Wall", *QUICK, f"env.kwargs.at={at}", code=1)
     error = run.summary["error"]
-    assert "past the end of the data" in error["message"] and error["where"].endswith("wall.py:13")
+    assert "past the end of the data" in error["message"] and error["where"].endswith("wall.py:14")
     assert why in error["outcome"] and error["step"] == at and run.summary["steps"] < 400
 
 
