@@ -105,7 +105,8 @@ class LearnerHandle(ModelProcess["Learner"]):
             await self._retune(child)
             self._update = future = child.call(child.service.update, columns)
             future.add_done_callback(self._record)  # also when the run is stopped with this update in flight
-            await self._outcome(child, asyncio.shield(future))
+            await asyncio.wait([future])  # asyncio.shield would then log the learner's end as an unhandled error
+            await self._outcome(child, future)
         if len(self._non_finite) >= MOST_IN_A_ROW:
             outcome = f"The run ended after {MOST_IN_A_ROW} such updates in a row. None of them was kept."
             advice = "Lower algo.lr, or check the scale of the observations and rewards, and any model.encoder."
@@ -221,7 +222,7 @@ class LearnerHandle(ModelProcess["Learner"]):
             return None
 
     def _record(self, future: asyncio.Future[Updated]) -> None:
-        if self._closed or future.cancelled() or future.exception() or (updated := future.result()) is None:
+        if future.cancelled() or future.exception() or self._closed or (updated := future.result()) is None:
             return
         assert self.child is not None
         self.state = "waiting"

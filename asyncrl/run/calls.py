@@ -48,7 +48,8 @@ class Calls:
         making = asyncio.create_task(self._make(call, _shown(kind, name, args, kwargs)))
         self._under_way.add(making)
         making.add_done_callback(self._forget)
-        return await asyncio.shield(making)
+        await asyncio.wait([making])
+        return making.result()
 
     def _forget(self, making: asyncio.Task[list[Any]]) -> None:
         self._under_way.discard(making)

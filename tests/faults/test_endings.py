@@ -24,6 +24,7 @@ def interrupt(run, number, everyone=False, code=None):
         child.send_signal(number)
     run.end(code or 128 + number)
     assert "Traceback" not in run.stderr + "".join(log.read_text() for log in run.dir.glob("logs/*"))
+    assert "<Future" not in run.stderr
     return time.monotonic() - sent
 
 
