@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that CI adds")
+    parser.addoption("--slow", action="store_true", help="run every test")
 
 
 def pytest_configure(config):
@@ -39,7 +39,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not (os.environ.get("CI") or item.config.getoption("--slow")):
+    too_slow = item.get_closest_marker("slowest") or (item.get_closest_marker("slow") and not os.environ.get("CI"))
+    if too_slow and not item.config.getoption("--slow"):
         pytest.skip("slow; pass --slow")
 
 

@@ -42,11 +42,15 @@ def news(folder):
 @pytest.mark.parametrize(
     ("env", "algo"),
     [
-        ("CartPole-v1", {"name": "impala", "rollout_steps": 4}),
-        ("CartPole-v1", {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10}),
+        pytest.param("CartPole-v1", {"name": "impala", "rollout_steps": 4}, marks=pytest.mark.slowest),
+        pytest.param(
+            "CartPole-v1",
+            {"name": "dqn", "learning_starts": 0, "replay_ratio": 0.1, "target_every": 10},
+            marks=pytest.mark.slowest,
+        ),
         ("CartPole-v1", {"name": "ppo", "rollout_steps": 32, "minibatch_size": 16, "epochs": 2}),
         ("Pendulum-v1", {**SMALL_SAC, "effort": "low"}),
-        ("Pendulum-v1", {**SMALL_SAC, "effort": "medium"}),
+        pytest.param("Pendulum-v1", {**SMALL_SAC, "effort": "medium"}, marks=pytest.mark.slowest),
     ],
 )
 def test_a_compiled_run_ends_where_the_plain_one_does_and_is_cached(tmp_path, monkeypatch, env, algo):

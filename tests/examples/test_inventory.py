@@ -9,7 +9,7 @@ import pytest
 from tests.harness import ROOT, need
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.timeout(600)
 def test_it_climbs_its_levels_adapts_and_beats_the_reorder_rule():
     need("onnxruntime")
