@@ -1,6 +1,6 @@
 """Train third-party envs from the command line with default settings, and compare each with random play.
 
-pip install minigrid popgym highway-env minatar gym-anytrading
+pip install '.[bench,test]' popgym gym-anytrading
 python -m benchmarks.as_they_are
 """
 

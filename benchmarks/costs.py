@@ -1,13 +1,15 @@
 """What a run costs besides its training speed.
 
-python -m benchmarks.costs launch workers memory paths
+python -m benchmarks.costs launch workers memory calls paths
 """
 
 import argparse
+import asyncio
 import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from statistics import median
 
@@ -19,6 +21,7 @@ from benchmarks.workloads import WORKLOADS
 from tests.harness import fetch
 
 WINDOW_S = 3
+_DQN, _SAC = "algo.name=dqn algo.effort=low", "algo.name=sac algo.effort=low"
 PATHS = {
     "ppo, 1 env": "CartPole-v1 env.count=1",
     "ppo, 16 envs": "CartPole-v1",
@@ -31,8 +34,21 @@ PATHS = {
     "ppo, grid and text in a Dict": "minigrid:MiniGrid-Empty-5x5-v0",
     "impala": "Acrobot-v1 algo.name=impala",
     "a2c": "Acrobot-v1 algo.name=a2c",
-    "dqn": "Acrobot-v1 algo.name=dqn algo.effort=low",
-    "sac": "Pendulum-v1 algo.name=sac algo.effort=low",
+    "ppo, evaluated every 10,000 steps": "CartPole-v1 eval.every_steps=10000",
+    "ppo, several agents": "mpe2.simple_spread_v4:parallel_env",
+    "ppo, medium": "CartPole-v1 algo.effort=medium",
+    "dqn": f"Acrobot-v1 {_DQN}",
+    "dqn, replay not saved": f"Acrobot-v1 {_DQN} checkpoint.replay=false",
+    "dqn, Tuple observations": f"Blackjack-v1 {_DQN}",
+    "dqn, grid and text in a Dict": f"minigrid:MiniGrid-Empty-5x5-v0 {_DQN}",
+    "dqn, pictures": f"ALE/Pong-v5 {_DQN}",
+    "dqn, pictures, replay not saved": f"ALE/Pong-v5 {_DQN} checkpoint.replay=false",
+    "dqn, medium": "Acrobot-v1 algo.name=dqn algo.effort=medium",
+    "sac": f"Pendulum-v1 {_SAC}",
+    "sac, goals": f"gymnasium_robotics:PointMaze_UMaze-v3 {_SAC}",
+    "sac, goals not relabelled": f"gymnasium_robotics:PointMaze_UMaze-v3 {_SAC} algo.relabel_goals=false",
+    "sac, medium": "Pendulum-v1 algo.name=sac",
+    "sac, medium, 348 observations": "Humanoid-v5 algo.name=sac",
 }
 
 
@@ -99,6 +115,25 @@ def memory() -> None:
             print(f"{steps:,} steps: supervisor {supervisor:.1f} MB, all processes {pss_mb(run.process.pid):.0f} MB")
 
 
+def calls() -> None:
+    """How long a call into the envs takes during training, which includes the rest of the rollout in hand."""
+
+    async def median_s(target: str, count: int, folder: str) -> float:
+        async with asyncrl.start(target, dir=folder, total_steps=10**10, env={"count": count}) as run:
+            await anext(event async for event in run.events() if event["event"] == "update")
+            delays = []
+            for _ in range(9):
+                start = time.perf_counter()
+                await run.get_attr("gravity")
+                delays.append(time.perf_counter() - start)
+                await asyncio.sleep(0.1)
+            return median(delays)
+
+    for target, count in ("CartPole-v1", 16), ("CartPole-v1", 1000), (WORKLOADS["slow"].env, 16):
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{count} x {target}: get_attr {1000 * asyncio.run(median_s(target, count, folder)):.0f} ms")
+
+
 def paths() -> None:
     """Default settings, uncompiled."""
     for name, words in PATHS.items():
@@ -111,6 +146,6 @@ def paths() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measures", nargs="+", choices=("launch", "workers", "memory", "paths"))
+    parser.add_argument("measures", nargs="+", choices=("launch", "workers", "memory", "calls", "paths"))
     for measure in parser.parse_args().measures:
         globals()[measure]()

@@ -58,16 +58,18 @@ def best_peer_setting(name: str, seconds: float, device: str) -> tuple[str, int]
     return max(trials, key=trials.__getitem__)
 
 
-def compare(name: str, rounds: int, seconds: float, device: str, words: list[str], sbx: str | None) -> None:
+def compare(
+    name: str, rounds: int, seconds: float, device: str, words: list[str], sbx: str | None, *, compiled: bool
+) -> None:
     workload, words = WORKLOADS[name], [f"learner.device={device}", *words]
     runners = {"plain": lambda: ours(workload, seconds, "learner.compile=false", *words)}
-    if workload.compiles or (device != "cpu" and "model.memory" not in workload.ours):
+    if compiled and (workload.compiles or (device != "cpu" and "model.memory" not in workload.ours)):
         runners["compiled"] = lambda: ours(workload, seconds, "learner.compile=true", *words)
     if workload.peer_class:
         setting = best_peer_setting(name, seconds, device)
         runners["peer"] = lambda: float(output_of("benchmarks.peer", name, *setting, seconds, device))
     if sbx and workload.in_sbx:
-        arguments = name, "dummy", 1, seconds, device, "sbx"
+        arguments = name, *setting, seconds, device, "sbx"
         runners["sbx"] = lambda: float(output_of("benchmarks.peer", *arguments, python=sbx))
     rates: dict[str, list[float]] = {runner: [] for runner in runners}
     for _ in range(rounds):
@@ -97,9 +99,9 @@ def report(picture: Path) -> None:
     results = {name: json.loads(path.read_text()) for name in WORKLOADS if (path := RESULTS / f"{name}.json").exists()}
     figure, panel = plt.subplots(figsize=(9, 4.5), layout="constrained")
     marks = {"peer": ("Stable-Baselines3", "s"), "plain": ("asyncrl", "o"), "compiled": ("asyncrl, compiled", "D")}
-    for key, (label, marker) in {**marks, "limit": ("bare envs", "|")}.items():
-        points = [(median(rates[key]), i) for i, rates in enumerate(results.values()) if key in rates]
-        panel.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker, zorder=2)
+    for key, (label, marker) in {**marks, "sbx": ("SBX", "^"), "limit": ("bare envs", "|")}.items():
+        if points := [(median(rates[key]), i) for i, rates in enumerate(results.values()) if key in rates]:
+            panel.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker, zorder=2)
     panel.set(xscale="log", xlabel="env steps per second, in training", yticks=range(len(results)))
     panel.set_yticklabels(results)
     panel.invert_yaxis()
@@ -117,9 +119,18 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu", help="for both learners")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="further settings for asyncrl")
     parser.add_argument("--sbx", metavar="PYTHON", help="of a virtual environment with sbx-rl and asyncrl: time it too")
+    parser.add_argument("--plain", action="store_true", help="leave out the compiled runs, whose builds take minutes")
     parser.add_argument("--report", type=Path, metavar="PICTURE", help="run nothing; report the stored results")
     options = parser.parse_args()
     if options.report:
         sys.exit(report(options.report))
     for workload_name in options.workloads or [name for name in WORKLOADS if name != "pong-wide"]:
-        compare(workload_name, options.rounds, options.seconds, options.device, options.set, options.sbx)
+        compare(
+            workload_name,
+            options.rounds,
+            options.seconds,
+            options.device,
+            options.set,
+            options.sbx,
+            compiled=not options.plain,
+        )

@@ -51,7 +51,7 @@ _SAC = {"algo.name": "sac", "model.hidden": [256, 256], "algo.replay_ratio": 1, 
 _SAME_LAYERS = {"policy_kwargs": {"net_arch": [64, 64]}}
 WORKLOADS = {
     "cartpole": ppo("CartPole-v1", 64, 64, 4, 1024, peer=_SAME_LAYERS, in_sbx=True),
-    "halfcheetah": ppo("HalfCheetah-v5", 16, 256, 4, 512),
+    "halfcheetah": ppo("HalfCheetah-v5", 16, 256, 4, 512, peer=_SAME_LAYERS, in_sbx=True),
     "halfcheetah-small": ppo("HalfCheetah-v5", 8, 256, 10, 64),
     "pong": ppo("ALE/Pong-v5", 8, 128, 4, 256, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
     "pong-wide": ppo("ALE/Pong-v5", 128, 32, 4, 512, {"model.hidden": []}, {"policy": "CnnPolicy"}, compiles=False),
@@ -71,6 +71,7 @@ WORKLOADS = {
         "DQN",
     ),
     "sac": Workload("Pendulum-v1", 1, _SAC, {}, "SAC", in_sbx=True),
+    "sac-16": Workload("Pendulum-v1", 16, _SAC, {"gradient_steps": 16}, "SAC", in_sbx=True),
 }
 
 
