@@ -102,7 +102,8 @@ def compare(task: str, patience: float, recipes: list[str]) -> None:
             recipe = ZOO if name == ZOO else str(Path(folder, str(SEEDS[0]), "config.yaml"))
             times = theirs(task, recipe, patience * median(mine))
             ratio = median(times) / median(mine)
-            print(f"  Stable-Baselines3, {name}: {listed(times)} s, {ratio:.1f} times as long", flush=True)
+            verdict = "it mostly did not get there" if ratio == math.inf else f"{ratio:.1f} times as long"
+            print(f"  Stable-Baselines3, {name}: {listed(times)} s, {verdict}", flush=True)
 
 
 if __name__ == "__main__":
